@@ -1,0 +1,5 @@
+"""Entry point for tools that need a setup.py. The metadata is in pyproject.toml."""
+
+from setuptools import setup
+
+setup()

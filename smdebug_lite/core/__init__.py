@@ -1,0 +1,1 @@
+"""Plain values: modes, schedules, reductions, collections, settings. No files, no threads."""

@@ -1,0 +1,161 @@
+"""Named groups of tensors that share a schedule and reductions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from smdebug_lite.core.json_value import JsonValue
+from smdebug_lite.core.reduction_config import ReductionConfig
+from smdebug_lite.core.save_config import SaveConfig
+from smdebug_lite.core.values import to_bool, to_patterns
+from smdebug_lite.exceptions import SMDebugTypeError
+
+
+class CollectionKeys:
+    """The names of the built-in collections."""
+
+    DEFAULT = "default"
+    ALL = "all"
+    INPUTS = "inputs"
+    OUTPUTS = "outputs"
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
+    LOSSES = "losses"
+    BIASES = "biases"
+    LAYERS = "layers"
+    SM_METRICS = "sm_metrics"
+    OPTIMIZER_VARIABLES = "optimizer_variables"
+    TENSORFLOW_SUMMARIES = "tensorflow_summaries"
+    METRICS = "metrics"
+    HYPERPARAMETERS = "hyperparameters"
+    PREDICTIONS = "predictions"
+    LABELS = "labels"
+    FEATURE_IMPORTANCE = "feature_importance"
+    AVERAGE_SHAP = "average_shap"
+    FULL_SHAP = "full_shap"
+    TREES = "trees"
+
+
+# Members are always saved raw, shown as curves and sent to the metrics file.
+SCALAR_COLLECTIONS = frozenset(
+    {CollectionKeys.LOSSES, CollectionKeys.METRICS, CollectionKeys.SM_METRICS}
+)
+
+# Skipped in EVAL and PREDICT.
+TRAINING_COLLECTIONS = frozenset({CollectionKeys.GRADIENTS, CollectionKeys.OPTIMIZER_VARIABLES})
+
+
+class Collection(JsonValue):
+    """The tensors named in `tensor_names`, and those in whose name `include_regex` finds a match.
+
+    Every attribute may be changed at any time, and counts from the next step. Where
+    `reduction_config` or `save_config` is None, the hook's applies.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        include_regex: str | Iterable[str] | None = None,
+        tensor_names: Iterable[str] | None = None,
+        reduction_config: ReductionConfig | None = None,
+        save_config: SaveConfig | Mapping[Any, Any] | None = None,
+        save_histogram: bool = True,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise SMDebugTypeError(f"A collection's name must be a non-empty string, not {name!r}.")
+        self.name = name
+        self.include_regex = include_regex
+        self.tensor_names = tensor_names
+        self.reduction_config = reduction_config
+        self.save_config = save_config
+        self.save_histogram = to_bool("save_histogram", save_histogram)
+
+    @property
+    def include_regex(self) -> list[str]:
+        """The patterns that choose members, tried with `re.search`."""
+        return self._include_regex
+
+    @include_regex.setter
+    def include_regex(self, patterns: str | Iterable[str] | None) -> None:
+        self._include_regex = to_patterns("include_regex", patterns)
+
+    @property
+    def tensor_names(self) -> set[str]:
+        """The members that were added by name."""
+        return self._tensor_names
+
+    @tensor_names.setter
+    def tensor_names(self, names: Iterable[str] | None) -> None:
+        self._tensor_names = {names} if isinstance(names, str) else set(names or ())
+
+    @property
+    def reduction_config(self) -> ReductionConfig | None:
+        """What to keep of each member."""
+        return self._reduction_config
+
+    @reduction_config.setter
+    def reduction_config(self, config: ReductionConfig | None) -> None:
+        if not isinstance(config, ReductionConfig | None):
+            raise SMDebugTypeError(
+                "reduction_config must be a ReductionConfig, as in "
+                f"ReductionConfig(reductions=['mean']), not {config!r}."
+            )
+        self._reduction_config = config
+
+    @property
+    def save_config(self) -> SaveConfig | None:
+        """When to save the members."""
+        return self._save_config
+
+    @save_config.setter
+    def save_config(self, config: SaveConfig | Mapping[Any, Any] | None) -> None:
+        self._save_config = None if config is None else SaveConfig.parse(config)
+
+    def include(self, t: str | Iterable[str]) -> None:
+        """Add one pattern, or several."""
+        for pattern in to_patterns("include_regex", t):
+            if pattern not in self._include_regex:
+                self._include_regex.append(pattern)
+
+    def add_tensor_name(self, tname: str) -> None:
+        """Add a member by its exact name."""
+        self._tensor_names.add(tname)
+
+    def remove_tensor_name(self, tname: str) -> None:
+        """Take back a member that was added by name."""
+        self._tensor_names.discard(tname)
+
+    def has_tensor_name(self, tname: str) -> bool:
+        """Whether `tname` is in `tensor_names`."""
+        return tname in self._tensor_names
+
+    def matches(self, tname: str) -> bool:
+        """Whether `tname` is a member, by name or by pattern."""
+        return tname in self._tensor_names or any(re.search(p, tname) for p in self._include_regex)
+
+    def is_empty(self) -> bool:
+        """Whether no tensor could be a member."""
+        return not (self._include_regex or self._tensor_names)
+
+    def to_json_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "include_regex": list(self._include_regex),
+            "tensor_names": sorted(self._tensor_names),
+            "reduction_config": self._reduction_config and self._reduction_config.to_json_dict(),
+            "save_config": self._save_config and self._save_config.to_json_dict(),
+            "save_histogram": self.save_histogram,
+        }
+
+    @classmethod
+    def from_dict(cls, params: Mapping[str, Any]) -> Collection:
+        return cls(
+            params["name"],
+            params.get("include_regex"),
+            params.get("tensor_names"),
+            ReductionConfig.from_dict(params.get("reduction_config")),
+            SaveConfig.from_dict(params.get("save_config")),
+            params.get("save_histogram", True),
+        )

@@ -1,0 +1,44 @@
+"""Every environment variable that the package reads, and what it means."""
+
+import os
+
+# The hook's JSON config, for `create_from_json_file` and `get_hook`.
+HOOK_CONFIG = "SMDEBUG_CONFIG_FILE_PATH"
+DEFAULT_HOOK_CONFIG = "/opt/ml/input/config/debughookconfig.json"
+
+# The profiler's JSON config. With no such file, nothing is profiled.
+PROFILER_CONFIG = "SMPROFILER_CONFIG_PATH"
+DEFAULT_PROFILER_CONFIG = "/opt/ml/input/config/profilerconfig.json"
+
+# A JSON file whose LocalPath turns TensorBoard export on, for a hook made from a config.
+TENSORBOARD_CONFIG = "TENSORBOARD_CONFIG_FILE_PATH"
+DEFAULT_TENSORBOARD_CONFIG = "/opt/ml/input/config/tensorboardoutputconfig.json"
+
+# A folder that gets <pid>.json, with a line for each loss, metric and sm_metric scalar.
+METRICS_DIRECTORY = "SAGEMAKER_METRICS_DIRECTORY"
+
+# Set by SageMaker. Its default /opt/ml output paths are used only then.
+TRAINING_JOB_NAME = "TRAINING_JOB_NAME"
+
+# "false" makes `get_hook` return None.
+USE_SMDEBUG = "USE_SMDEBUG"
+
+# debug, info (the default), warning, error, critical or off.
+LOG_LEVEL = "SMDEBUG_LOG_LEVEL"
+
+# A file that gets the messages in place of standard error.
+LOG_PATH = "SMDEBUG_LOG_PATH"
+
+# Set by torchrun and similar launchers; read before torch.distributed is initialised.
+RANK = "RANK"
+WORLD_SIZE = "WORLD_SIZE"
+
+
+def smdebug_enabled() -> bool:
+    """False when the user has switched recording off from outside the script."""
+    return os.environ.get(USE_SMDEBUG, "").strip().lower() not in ("false", "0", "no", "off")
+
+
+def in_sagemaker() -> bool:
+    """True inside a SageMaker training job."""
+    return bool(os.environ.get(TRAINING_JOB_NAME))

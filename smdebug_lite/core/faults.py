@@ -1,0 +1,51 @@
+"""Failures of ours that must not stop training: one warning each, a count, a summary."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from smdebug_lite.core.log import logger
+from smdebug_lite.exceptions import SMDebugRuntimeError
+
+
+class Faults:
+    """Counts what a recording lost, by kind. Any thread may report."""
+
+    def __init__(self, strict: bool = False) -> None:
+        self.strict = strict
+        self.counts: Counter[str] = Counter()
+        self._said: set[str] = set()
+        self._pending: SMDebugRuntimeError | None = None
+
+    def report(
+        self, kind: str, message: str, error: BaseException | None = None, count: int = 1
+    ) -> None:
+        """Count a loss, and warn if it is the first of its kind. Never raises.
+
+        `kind` reads well after a number, as in "3 steps not written".
+        """
+        self.counts[kind] += count
+        if error is not None:
+            message = f"{message} ({type(error).__name__}: {error})"
+        if self.strict and self._pending is None:
+            self._pending = SMDebugRuntimeError(message)
+            self._pending.__cause__ = error
+        if kind not in self._said:
+            self.notice(kind, f"{message}. Training goes on.")
+            logger.debug("Cause:", exc_info=error)
+
+    def notice(self, key: str, message: str) -> None:
+        """Warn once for each key, about something that is not a loss of data."""
+        if key not in self._said:
+            self._said.add(key)
+            logger.warning(message)
+
+    def raise_if_strict(self) -> None:
+        """In strict mode, raise the first fault since the last call. For the training thread."""
+        if self._pending is not None:
+            error, self._pending = self._pending, None
+            raise error
+
+    def summary(self) -> str:
+        """What was lost, in a line; empty when nothing was."""
+        return ", ".join(f"{count} {kind}" for kind, count in sorted(self.counts.copy().items()))

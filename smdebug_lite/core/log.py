@@ -1,0 +1,37 @@
+"""The package's messages: one line each, on standard error, through the logger `smdebug_lite`."""
+
+import logging
+import os
+import sys
+
+from smdebug_lite.core import environment
+
+_LEVELS = {
+    "debug": logging.DEBUG,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "critical": logging.CRITICAL,
+    "off": logging.CRITICAL + 1,
+}
+
+
+class _Handler(logging.Handler):
+    """Looks its destination up for each message, since notebooks and test runners swap stderr."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        line = f"[smdebug_lite] {label}{self.format(record)}\n"
+        try:
+            if path := os.environ.get(environment.LOG_PATH):
+                with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.write(line)
+            else:
+                sys.stderr.write(line)
+        except (OSError, ValueError, AttributeError):
+            pass  # A closed or missing stream is no reason to stop a job.
+
+
+logger = logging.getLogger("smdebug_lite")
+logger.addHandler(_Handler())
+logger.setLevel(_LEVELS.get(os.environ.get(environment.LOG_LEVEL, "").lower(), logging.INFO))
+logger.propagate = False

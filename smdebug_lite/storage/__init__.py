@@ -1,0 +1,1 @@
+"""Bytes: the run folder, its file formats and the background writer."""

@@ -1,0 +1,47 @@
+import logging
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from smdebug_lite.core import environment
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    """No setting of the developer's own reaches a test."""
+    for name, variable in vars(environment).items():
+        if name.isupper() and not name.startswith("DEFAULT_"):
+            monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture
+def warned():
+    """The warnings that the package logs during the test, as a growing list of strings."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("smdebug_lite")
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
+
+
+@pytest.fixture
+def smdebug_run(tmp_path):
+    """Unpacks, by name, a run that smdebug 1.0.34 wrote. data/README.md describes them."""
+
+    def unpack(name):
+        with tarfile.open(Path(__file__).parent / "data" / f"{name}.tar.gz") as archive:
+            archive.extractall(tmp_path / "smdebug", filter="data")
+        return tmp_path / "smdebug" / name
+
+    return unpack
