@@ -8,7 +8,9 @@ from hypothesis import settings
 
 from smdebug_lite.core import environment
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=100, database=None
+)
 settings.load_profile("seeded")
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"

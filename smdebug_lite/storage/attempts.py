@@ -1,0 +1,74 @@
+"""Attempts: one record for each start of a job by each worker, with what became of it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import platform
+from dataclasses import asdict, dataclass, field, fields
+
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.store import LocalStore
+
+
+def machine() -> str:
+    """Names the space in which our process ids mean something: the host, and the container."""
+    with contextlib.suppress(OSError):
+        return f"{platform.node()} {os.readlink('/proc/self/ns/pid')}"
+    return platform.node()
+
+
+def process_birth(pid: int) -> float | None:
+    """When a process began, in seconds since boot, which tells it from a later one with its id."""
+    import psutil  # Readers import fast without it.
+
+    try:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return process.create_time() - psutil.boot_time()
+    except (psutil.Error, ValueError, TypeError, OverflowError):
+        pass
+    return None
+
+
+@dataclass
+class Attempt:
+    """One worker's part in one start of the job. Times are microseconds since the Unix epoch."""
+
+    number: int
+    worker: str
+    machine: str
+    pid: int
+    process_birth: float | None
+    start_us: int
+    first_step: int = 0
+    next_step: int = 0
+    next_mode_steps: dict[str, int] = field(default_factory=dict)
+    end_us: int | None = None
+    faults: dict[str, int] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def is_running(self) -> bool | None:
+        """Whether its process is still recording; None if that is on another machine."""
+        if self.end_us is not None:
+            return False
+        if self.machine != machine() or not isinstance(self.process_birth, float):
+            return None
+        birth = process_birth(self.pid)
+        return birth is not None and abs(birth - self.process_birth) < 2
+
+    def encode(self) -> bytes:
+        """The file's bytes."""
+        return json.dumps(asdict(self), indent=1).encode()
+
+
+def read_attempts(store: LocalStore) -> list[Attempt]:
+    """Every readable attempt, oldest first. smdebug's own runs have none."""
+    attempts = []
+    for name in store.list(layout.ATTEMPTS):
+        if layout.parse_attempt_name(name):
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+                content = json.loads(store.read(f"{layout.ATTEMPTS}/{name}"))
+                attempts.append(Attempt(**{f.name: content[f.name] for f in fields(Attempt)}))
+    return attempts

@@ -1,0 +1,134 @@
+"""Scalars: every value, at its own step, in append-only segments per worker.
+
+A segment is a TFRecord file. Each record holds a block of one series: a line of JSON,
+`{"name": ..., "dtype": ...}`, and then packed rows as `row_type` describes them.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smdebug_lite.core.records import Scalar
+from smdebug_lite.exceptions import DamagedRecord
+from smdebug_lite.storage import layout, tfrecord
+from smdebug_lite.storage.events import DTYPE_CODES
+from smdebug_lite.storage.store import LocalStore
+
+SEGMENT_BYTES = 8 << 20
+
+
+@cache
+def row_type(dtype: str) -> np.dtype:
+    """One value with its place: global step, mode step, time in microseconds, mode number."""
+    value = np.dtype(dtype).newbyteorder("<")
+    return np.dtype(
+        [
+            ("step", "<i8"),
+            ("mode_step", "<i8"),
+            ("time_us", "<i8"),
+            ("mode", "u1"),
+            ("value", value),
+        ]
+    )
+
+
+class SeriesWriter:
+    """Collects scalars and appends them in blocks."""
+
+    def __init__(self, store: LocalStore, attempt: int, worker: str) -> None:
+        self._store, self._attempt, self._worker = store, attempt, worker
+        self._segment = 0
+        self._segment_bytes = 0
+        self._blocks: dict[str, list[tuple[np.dtype, list[Any]]]] = defaultdict(list)
+        self.pending = 0
+
+    def add(self, scalar: Scalar) -> None:
+        """Hold a value until the next `flush`."""
+        name, value, at, time_us = scalar
+        blocks = self._blocks[name]
+        if not blocks or blocks[-1][0] != value.dtype:
+            blocks.append((value.dtype, []))
+        blocks[-1][1].append((at.step, at.mode_step, time_us, at.mode.value, value))
+        self.pending += 1
+
+    def flush(self) -> None:
+        """Append the held values. After an OSError they are gone."""
+        if not self.pending:
+            return
+        data = b"".join(
+            tfrecord.frame(
+                json.dumps({"name": name, "dtype": dtype.name}).encode()
+                + b"\n"
+                + np.array(rows, row_type(dtype.name)).tobytes()
+            )
+            for name, blocks in self._blocks.items()
+            for dtype, rows in blocks
+        )
+        self._blocks.clear()
+        self.pending = 0
+        if self._segment_bytes >= SEGMENT_BYTES:
+            self._segment, self._segment_bytes = self._segment + 1, 0
+        key = layout.series_file(self._attempt, self._segment, self._worker)
+        try:
+            self._store.append(key, (data,))
+            self._segment_bytes += len(data)
+        except OSError:
+            if self._store.exists(key):  # A torn record would hide whatever came after it.
+                self._segment_bytes = SEGMENT_BYTES
+            raise
+
+
+class Block(NamedTuple):
+    """Consecutive values of one series from one worker. `rows` has `row_type`'s fields."""
+
+    worker: str
+    name: str
+    rows: np.ndarray
+
+
+class SeriesReader:
+    """Follows a run's segments. `on_damage` gets a file's key and what is wrong with it."""
+
+    def __init__(self, store: LocalStore, on_damage: Callable[[str, str], None]) -> None:
+        self._store = store
+        self._on_damage = on_damage
+        self._read_up_to: dict[str, int] = {}
+
+    def new_blocks(self) -> Iterator[Block]:
+        """The blocks written since the last call, each worker's in order."""
+        for file_name in self._store.list(layout.SERIES):
+            if parsed := layout.parse_series_name(file_name):
+                key = f"{layout.SERIES}/{file_name}"
+                try:
+                    yield from self._new_in_segment(key, parsed[1])
+                except (OSError, DamagedRecord) as error:
+                    self._on_damage(key, str(error))
+
+    def _new_in_segment(self, key: str, worker: str) -> Iterator[Block]:
+        start = self._read_up_to.setdefault(key, 0)
+        if self._store.size(key) <= start:
+            return
+        for record in tfrecord.read_records(io.BytesIO(self._store.read(key, start))):
+            self._read_up_to[key] += len(record)
+            try:
+                yield _parse_block(worker, bytes(tfrecord.unframe(record, sealed=True)))
+            except DamagedRecord as error:
+                self._on_damage(key, str(error))
+
+
+def _parse_block(worker: str, payload: bytes) -> Block:
+    line, _, rows = payload.partition(b"\n")
+    try:
+        head = json.loads(line)
+        if isinstance(head["name"], str) and head["dtype"] in DTYPE_CODES:
+            return Block(worker, head["name"], np.frombuffer(rows, row_type(head["dtype"])))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise DamagedRecord("it is not a block of a series")
