@@ -29,6 +29,12 @@ LOG_LEVEL = "SMDEBUG_LOG_LEVEL"
 # A file that gets the messages in place of standard error.
 LOG_PATH = "SMDEBUG_LOG_PATH"
 
+# SageMaker's file with this host's name, which the profiler puts into file names.
+DEFAULT_RESOURCE_CONFIG = "/opt/ml/input/config/resourceconfig.json"
+
+# The GPUs that the job may use, by index or UUID. The profiler samples no others.
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
 # Set by torchrun and similar launchers; read before torch.distributed is initialised.
 RANK = "RANK"
 WORLD_SIZE = "WORLD_SIZE"

@@ -1,0 +1,19 @@
+"""Time and load: what a job's steps took, and what the machine did meanwhile.
+
+A hook records them when SMPROFILER_CONFIG_PATH names a config file. The classes here read them.
+"""
+
+from smdebug_lite.profiler.parsers import (
+    ProfilerSystemEvents,
+    SMProfilerEvents,
+    TensorboardProfilerEvents,
+)
+from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
+
+__all__ = [
+    "LocalAlgorithmMetricsReader",
+    "LocalSystemMetricsReader",
+    "ProfilerSystemEvents",
+    "SMProfilerEvents",
+    "TensorboardProfilerEvents",
+]

@@ -1,0 +1,113 @@
+"""Phase times and system load as TensorBoard curves, thinned so that a long run's file stays small.
+
+A curve's first 500 values are points of their own. After that each point is the mean of 2 values,
+for 250 points; then of 4, and so on. A million steps make some 3,200 points.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX, USER_PHASE
+from smdebug_lite.storage.system_file import Metric, Sample
+from smdebug_lite.storage.tensorboard import TensorBoardFile
+from smdebug_lite.storage.trace_writer import Span
+
+_POINTS_PER_WIDTH = 250
+_MAX_USER_CURVES = 50
+
+
+@dataclass(slots=True)
+class _Curve:
+    seen: int = 0
+    total: float = 0
+    count: int = 0
+    step: int = 0
+    time_us: int = 0
+
+
+class Curves:
+    """The profiler's TensorBoard "run". For one thread at a time."""
+
+    def __init__(self, folder: str) -> None:
+        self._file = TensorBoardFile(folder)
+        self._curves: dict[str, _Curve] = {}
+        self._tags: dict[Metric, str] = {}
+        self._user_names: set[str] = set()
+        self._phase_us: dict[tuple[int, str], dict[str, int]] = {}
+        self._newest_step = 0
+        self._previous_end: tuple[str, int, int] | None = None
+
+    def add_spans(self, spans: Iterable[Span]) -> None:
+        """Add each phase's time to its step. A step is drawn once later steps have begun."""
+        for phase, name, start_us, end_us, _, step, _ in spans:
+            if step is None or (phase == USER_PHASE and not self._draws(name)):
+                continue
+            mode, number = step[0].name, step[1]
+            times = self._phase_us.setdefault((number, mode), {})
+            if phase.startswith(STEP_PHASE_PREFIX):
+                phase = "Step"
+                if self._previous_end and self._previous_end[:2] == (mode, number - 1):
+                    times["BetweenSteps"] = start_us - self._previous_end[2]
+                self._previous_end = mode, number, end_us
+            elif phase == USER_PHASE:
+                phase = f"{phase}/{name}"
+            times[phase] = times.get(phase, 0) + end_us - start_us
+            times[""] = end_us
+            self._newest_step = max(self._newest_step, number)
+        self._draw_steps(before=self._newest_step - 1)
+
+    def add_samples(self, samples: Iterable[Sample], step: int) -> None:
+        """Add system load, at the step that the job has reached. Single cores are left out."""
+        for time_us, readings in samples:
+            for metric, value in readings:
+                if metric not in self._tags:
+                    self._tags[metric] = system_label(metric) and f"system/{system_label(metric)}"
+                if tag := self._tags[metric]:
+                    self._add(tag, value, step, time_us)
+
+    def flush(self) -> None:
+        """Write the finished points."""
+        self._file.flush()
+
+    def close(self) -> None:
+        """Finish every point, and write it."""
+        self._draw_steps(before=self._newest_step + 1)
+        for tag, curve in self._curves.items():
+            if curve.count:
+                self._draw(tag, curve)
+        self._file.close()
+
+    def _draws(self, name: str) -> bool:
+        if len(self._user_names) < _MAX_USER_CURVES:
+            self._user_names.add(name)
+        return name in self._user_names
+
+    def _draw_steps(self, before: int) -> None:
+        for number, mode in sorted(key for key in self._phase_us if key[0] < before):
+            times = self._phase_us.pop((number, mode))
+            time_us = times.pop("")
+            for phase, duration_us in times.items():
+                self._add(f"{mode.lower()}_time_ms/{phase}", duration_us / 1000, number, time_us)
+
+    def _add(self, tag: str, value: float, step: int, time_us: int) -> None:
+        curve = self._curves.get(tag) or self._curves.setdefault(tag, _Curve())
+        width = 1 << max(0, (curve.seen // _POINTS_PER_WIDTH).bit_length() - 1)
+        curve.seen += 1
+        curve.total += value
+        curve.count += 1
+        curve.step, curve.time_us = max(step, curve.step), time_us
+        if curve.count >= width:
+            self._draw(tag, curve)
+
+    def _draw(self, tag: str, curve: _Curve) -> None:
+        self._file.add_scalar(tag, curve.total / curve.count, curve.step, curve.time_us / 1e6)
+        curve.total = curve.count = 0
+
+
+def system_label(metric: Metric) -> str:
+    """A reading's name in a chart; empty for those of a single core."""
+    if metric.type == "cpu":
+        return metric.dimension.replace("/", "") if metric.name == "total" else ""
+    return f"{metric.name}_{metric.dimension}" if metric.type == "gpu" else metric.name

@@ -1,0 +1,90 @@
+"""What waits for the profiler's writer thread. Adding to it takes no lock and never waits.
+
+When it is full, spans and samples are dropped and counted: neither is worth holding up training.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.storage.system_file import Sample
+from smdebug_lite.storage.trace_writer import Span, Step, Thread
+
+# The writer is woken early at the first size. The second is about 15 MB.
+_WAKE_AT_SPANS = 5_000
+MAX_SPANS = 50_000
+MAX_SAMPLES = 600
+
+STEP_PHASE_PREFIX = "Step:ModeKeys."
+USER_PHASE = "User"
+
+_T = TypeVar("_T")
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.identity: Thread = threading.get_native_id(), threading.current_thread().name
+
+
+class Inbox:
+    """Spans, samples and other work. Any thread may add; one takes."""
+
+    def __init__(self) -> None:
+        self.spans: deque[Span] = deque()
+        self.samples: deque[Sample] = deque()
+        self.jobs: deque[Callable[[], None]] = deque()
+        self.wake = threading.Event()
+        self.step: Step | None = None
+        self._this_thread = _ThisThread()
+        self._dropped = {"spans": 0, "system samples": 0}
+
+    def add_span(
+        self,
+        phase: str,
+        name: str,
+        start_us: int,
+        end_us: int,
+        step: Step | None,
+        thread: Thread | None = None,
+        args: dict[str, Any] | None = None,
+    ) -> None:
+        """Add a span, by default on the calling thread's track."""
+        waiting = len(self.spans)
+        if waiting >= _WAKE_AT_SPANS:
+            if waiting >= MAX_SPANS:
+                self._dropped["spans"] += 1
+                return
+            if not self.wake.is_set():
+                self.wake.set()
+        self.spans.append(
+            (phase, name, start_us, end_us, thread or self._this_thread.identity, step, args)
+        )
+
+    def add_sample(self, sample: Sample) -> None:
+        """Add a sample of the system."""
+        if len(self.samples) < MAX_SAMPLES:
+            self.samples.append(sample)
+        else:
+            self._dropped["system samples"] += 1
+
+    def add_job(self, job: Callable[[], None]) -> None:
+        """Have the writer thread call `job`, once it has written the spans added before it."""
+        self.jobs.append(job)
+        self.wake.set()
+
+    def report_drops(self, faults: Faults) -> None:
+        """Pass on what was dropped since the last call."""
+        for what, count in self._dropped.items():
+            if count:
+                self._dropped[what] -= count
+                message = f"The profiler drops {what}: they come faster than the disk takes them"
+                faults.report(f"{what} dropped", message, count=count)
+
+
+def take_all(queue: deque[_T]) -> list[_T]:
+    """Empty a queue of what is in it now."""
+    return [queue.popleft() for _ in range(len(queue))]

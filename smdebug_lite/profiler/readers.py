@@ -1,0 +1,193 @@
+"""Events by time, from the output folder of a finished or a running job: ours or smdebug's.
+
+A query lists the folder again, and loads only the files that can hold part of the answer.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from smdebug_lite.core.modes import ModeKeys, as_mode
+from smdebug_lite.exceptions import (
+    SMDebugFileNotFoundError,
+    SMDebugNotImplementedError,
+    SMDebugValueError,
+)
+from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
+from smdebug_lite.profiler.utils import TimeUnits, to_microseconds
+from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.system_file import SystemEvent, list_system_files, read_system_file
+from smdebug_lite.storage.trace_reader import (
+    TraceEvent,
+    TraceFile,
+    list_trace_files,
+    read_trace_file,
+)
+
+# SageMaker's agent may put a sample into the file of the minute before or after its own.
+_SYSTEM_FILE_SLACK_US = 2_000_000
+# A file is renamed once, so a reader that loses this race three times has some other trouble.
+_TRIES = 3
+
+
+class _Reader:
+    def __init__(self, path: str | os.PathLike[str], use_in_memory_cache: bool = False) -> None:
+        if "://" in os.fspath(path):
+            raise SMDebugNotImplementedError(
+                f"Profiles are read from a local folder. Copy {os.fspath(path)} here first."
+            )
+        self.root = Path(path).expanduser().absolute()
+        if not self.root.is_dir():
+            raise SMDebugFileNotFoundError(
+                f"There is no folder {os.fspath(path)}. Give the run's folder, or the LocalPath "
+                "of the profiler config if it has one."
+            )
+        self._cache: dict[Path, tuple[int, Any]] | None = {} if use_in_memory_cache else None
+        self.refresh_event_file_list()
+
+    def refresh_event_file_list(self) -> None:
+        """List the files again."""
+        raise NotImplementedError
+
+    def _load(self, path: Path, read: Callable[[], Any]) -> Any:
+        if self._cache is None:
+            return read()
+        size = path.stat().st_size
+        if path not in self._cache or self._cache[path][0] != size:
+            self._cache[path] = size, read()
+        return self._cache[path][1]
+
+
+class LocalSystemMetricsReader(_Reader):
+    """Readings of CPU, memory, disk, network and GPUs."""
+
+    def refresh_event_file_list(self) -> None:
+        """List the files again."""
+        self._files = list_system_files(self.root)
+
+    def get_timestamp_of_first_available_file(self) -> int:
+        """When the first listed file starts, in microseconds; 0 if there is none."""
+        return self._files[0].start_us if self._files else 0
+
+    def get_timestamp_of_latest_available_file(self) -> int:
+        """When the last listed file starts, in microseconds; 0 if there is none."""
+        return self._files[-1].start_us if self._files else 0
+
+    def get_events(
+        self,
+        start_time: float,
+        end_time: float,
+        unit: TimeUnits = TimeUnits.MICROSECONDS,
+        event_type: str | None = None,
+        file_suffix_filter: str | Iterable[str] | None = None,
+    ) -> list[SystemEvent]:
+        """The readings taken in this range, ends included, oldest first."""
+        start_us, end_us = to_microseconds(start_time, unit), to_microseconds(end_time, unit)
+        self.refresh_event_file_list()
+        events: list[SystemEvent] = []
+        next_start: dict[str, int] = {}
+        for file in reversed(self._files):
+            # A file's name is rounded down to the second, and may have been moved one earlier.
+            ends_us = next_start.get(file.host, start_us) + _SYSTEM_FILE_SLACK_US
+            next_start[file.host] = file.start_us
+            in_range = file.start_us - _SYSTEM_FILE_SLACK_US <= end_us and ends_us >= start_us
+            if in_range and _has_suffix(file.path.name, file_suffix_filter):
+                events += self._load(file.path, partial(read_system_file, file.path))
+        return system_events_within(events, start_us, end_us, event_type)
+
+
+class LocalAlgorithmMetricsReader(_Reader):
+    """Steps, their phases, the data loader, the user's spans, and the framework's operators."""
+
+    def refresh_event_file_list(self) -> None:
+        """List the files again."""
+        self._files = list_trace_files(self.root)
+
+    def get_timestamp_of_first_available_file(self) -> int:
+        """When the first finished file ends, in microseconds; 0 if there is none."""
+        return min(self._ends(), default=0)
+
+    def get_timestamp_of_latest_available_file(self) -> int:
+        """When the last finished file ends, in microseconds; 0 if there is none."""
+        return max(self._ends(), default=0)
+
+    def get_events(
+        self,
+        start_time: float,
+        end_time: float,
+        unit: TimeUnits = TimeUnits.MICROSECONDS,
+        event_type: str | None = None,
+        file_suffix_filter: str | Iterable[str] | None = None,
+    ) -> list[TraceEvent]:
+        """The events that overlap this range, ends included, by their start.
+
+        `event_type` picks a `file_type`, and `file_suffix_filter` the files whose names end so.
+        """
+        start_us, end_us = to_microseconds(start_time, unit), to_microseconds(end_time, unit)
+
+        def wanted(file: TraceFile) -> bool:
+            name = file.path.name.removesuffix(trace_layout.GROWING)
+            chosen = event_type in (None, file.file_type) and _has_suffix(name, file_suffix_filter)
+            return chosen and file.overlaps(start_us, end_us)
+
+        return self._select(wanted, lambda e: e.start_time <= end_us and e.end_time >= start_us)
+
+    def get_time_range_of_steps(
+        self, start_step: int, end_step: int, mode: ModeKeys | None = None
+    ) -> tuple[float, float]:
+        """From the start of `start_step` to the end of the step before `end_step`, in microseconds.
+
+        Steps are counted within `mode`: by default TRAIN, or GLOBAL where no mode was set.
+        """
+        for name in ("TRAIN", "GLOBAL") if mode is None else (as_mode(mode).name,):
+            if steps := self._steps(name, start_step, end_step):
+                return steps[0].start_time, max(step.end_time for step in steps)
+        raise SMDebugValueError(
+            f"The timeline in {self.root} has no {as_mode(mode or 'TRAIN').name} step from "
+            f"{start_step} up to, and not including, {end_step}. Check the steps and the mode."
+        )
+
+    def _steps(self, mode: str, start_step: int, end_step: int) -> list[TraceEvent]:
+        return self._select(
+            lambda file: file.may_hold_steps(mode, start_step, end_step - 1),
+            lambda event: (
+                event.event_phase == STEP_PHASE_PREFIX + mode
+                and start_step <= int(event.event_args.get("step_num", -1)) < end_step
+            ),
+        )
+
+    def _ends(self) -> list[int]:
+        return [int(file.end_us) for file in self._files if file.end_us != float("inf")]
+
+    def _select(
+        self, wanted: Callable[[TraceFile], bool], keep: Callable[[TraceEvent], bool]
+    ) -> list[TraceEvent]:
+        for _attempt in range(_TRIES):
+            self.refresh_event_file_list()
+            events: list[TraceEvent] = []
+            try:
+                for file in filter(wanted, self._files):
+                    read, _ = self._load(file.path, partial(read_trace_file, file))
+                    events += filter(keep, read)
+            except FileNotFoundError:
+                continue  # The growing file has just been finished.
+            return sorted(events, key=lambda event: (event.start_time, -event.duration))
+        raise SMDebugFileNotFoundError(f"Trace files in {self.root} keep vanishing while read.")
+
+
+def system_events_within(
+    events: Iterable[SystemEvent], start_us: float, end_us: float, event_type: str | None
+) -> list[SystemEvent]:
+    """The readings of this type, or of any, that lie in the range; oldest first."""
+    chosen = (event for event in events if event_type in (None, event.type))
+    start_us, end_us = start_us - 0.5, end_us + 0.5  # Seconds in a float are not exact.
+    within = (event for event in chosen if start_us <= event.timestamp * 1e6 <= end_us)
+    return sorted(within, key=lambda event: event.timestamp)
+
+
+def _has_suffix(name: str, suffixes: str | Iterable[str] | None) -> bool:
+    return not suffixes or name.endswith(suffixes if isinstance(suffixes, str) else tuple(suffixes))

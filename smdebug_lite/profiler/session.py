@@ -1,0 +1,135 @@
+"""The profiler as a hook sees it: steps and spans go in, and nothing here waits or raises.
+
+The training thread only appends to an inbox. `writer` does the rest from its own thread. In a
+forked child the profiler is closed from the start, and writes nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+from time import perf_counter_ns
+
+from smdebug_lite.core import environment
+from smdebug_lite.core.clock import EPOCH_OFFSET_NS, now_us
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.profiler.config import ProfilerConfig
+from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX, USER_PHASE, Inbox
+from smdebug_lite.profiler.writer import Writer
+
+_STEP_PHASES = {mode: f"{STEP_PHASE_PREFIX}{mode.name}" for mode in ModeKeys}
+_NO_SPAN = nullcontext()
+_open_profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()
+
+
+class _UserSpan:
+    __slots__ = ("_inbox", "_name", "_start_ns", "_step")
+
+    def __init__(self, inbox: Inbox, name: str) -> None:
+        self._inbox, self._name = inbox, name
+
+    def __enter__(self) -> None:
+        self._step = self._inbox.step
+        self._start_ns = perf_counter_ns()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        end_us = (perf_counter_ns() + EPOCH_OFFSET_NS) // 1000
+        start_us = (self._start_ns + EPOCH_OFFSET_NS) // 1000
+        self._inbox.add_span(USER_PHASE, self._name, start_us, end_us, self._step)
+
+
+class Profiler:
+    """Profiles one process, as the file that SMPROFILER_CONFIG_PATH names says at the time.
+
+    `enabled` and `output_dir` follow that file, and may change between any two statements.
+    """
+
+    def __init__(
+        self,
+        run_dir: str,
+        faults: Faults,
+        *,
+        rank: int | None = None,
+        tensorboard_dir: str | None = None,
+    ) -> None:
+        self.enabled = False
+        self.output_dir: str | None = None
+        self._faults = faults
+        self._inbox = Inbox()
+        self._config: ProfilerConfig | None = None
+        self._closed = False
+        self._step_start_us = self._step_end_us = 0  # 0: no step is open, and it has no span.
+        self._writer: Writer | None = None
+        ProfilerConfig.latest_run_dir = run_dir
+        if os.environ.get(environment.PROFILER_CONFIG) or os.path.isdir(
+            os.path.dirname(environment.DEFAULT_PROFILER_CONFIG)
+        ):
+            try:
+                self._writer = Writer(
+                    self._inbox, faults, self._use_config, run_dir, rank, tensorboard_dir
+                )
+            except (OSError, RuntimeError) as error:
+                self._switch_off()
+                faults.report("profilers not started", "The profiler cannot start", error)
+            _open_profilers.add(self)
+
+    def begin_step(self, mode: ModeKeys, step: int, mode_step: int) -> None:
+        """A step begins. One that is still open ends where its last span did, or else now."""
+        if self._step_start_us:
+            self._finish_step(self._step_end_us or now_us())
+        self._inbox.step = mode, step, mode_step
+        if self.enabled:
+            self._step_start_us, self._step_end_us = now_us(), 0
+
+    def end_step(self) -> None:
+        """The step ends now. For adapters that know when it does."""
+        if self._step_start_us:
+            self._finish_step(now_us())
+
+    def add_span(self, phase: str, name: str, start_us: int, end_us: int) -> None:
+        """Add a part of the current step, such as "Forward". Times are from `clock.now_us`."""
+        if self.enabled:
+            self._inbox.add_span(phase, name, start_us, end_us, self._inbox.step)
+            if end_us > self._step_end_us:
+                self._step_end_us = end_us
+
+    def span(self, name: str) -> AbstractContextManager[None]:
+        """Times a `with` block of the user's, on any thread. It does not lengthen the step."""
+        return _UserSpan(self._inbox, str(name)) if self.enabled else _NO_SPAN
+
+    def close(self) -> None:
+        """Write what is left, and mark the output as ended. Safe to repeat."""
+        if self._closed:
+            return
+        if self._step_start_us:
+            self._finish_step(self._step_end_us or now_us())
+        self._switch_off()
+        if self._writer is not None:
+            self._writer.close()
+        self.enabled = False  # The writer may have been in the middle of switching it on.
+        _open_profilers.discard(self)
+
+    def _finish_step(self, end_us: int) -> None:
+        start_us, self._step_start_us = self._step_start_us, 0
+        if (step := self._inbox.step) is not None:
+            phase = _STEP_PHASES[step[0]]
+            self._inbox.add_span(phase, phase, start_us, max(start_us, end_us), step)
+
+    def _use_config(self, config: ProfilerConfig | None, folder: str | None) -> None:
+        if not self._closed:
+            self._config, self.output_dir, self.enabled = config, folder, config is not None
+
+    def _switch_off(self) -> None:
+        self._closed, self.enabled, self._config = True, False, None
+        self._step_start_us = 0
+
+
+def _switch_off_in_child() -> None:
+    for profiler in _open_profilers:
+        profiler._switch_off()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_switch_off_in_child)

@@ -1,0 +1,65 @@
+"""What `create_trial(path, profiler=True)` returns."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+
+from smdebug_lite.exceptions import NoMoreProfilerData
+from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
+from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.system_file import SystemEvent
+from smdebug_lite.storage.trace_reader import TraceEvent
+
+_POLL_S = 0.5
+
+
+class ProfilerTrial:
+    """A finished or running job's profiler output. Times are microseconds since the Unix epoch."""
+
+    def __init__(self, path: str | os.PathLike[str], name: str | None = None) -> None:
+        self.path = os.fspath(path)
+        self._system = LocalSystemMetricsReader(path)
+        self._framework = LocalAlgorithmMetricsReader(path)
+        self.name = name or self._system.root.name
+
+    def __repr__(self) -> str:
+        return f"ProfilerTrial({self.path!r})"
+
+    @property
+    def first_timestamp(self) -> int:
+        """When the first system file starts; 0 while there is none."""
+        self._system.refresh_event_file_list()
+        return self._system.get_timestamp_of_first_available_file()
+
+    def get_latest_timestamp(self) -> int:
+        """When the last system file starts; 0 while there is none."""
+        self._system.refresh_event_file_list()
+        return self._system.get_timestamp_of_latest_available_file()
+
+    def get_system_metrics(self, start_time: float, end_time: float) -> list[SystemEvent]:
+        """The system readings in this range, ends included."""
+        return self._system.get_events(start_time, end_time)
+
+    def get_framework_metrics(self, start_time: float, end_time: float) -> list[TraceEvent]:
+        """The trace events that overlap this range, ends included."""
+        return self._framework.get_events(start_time, end_time)
+
+    def job_finished(self) -> bool:
+        """Whether the job has ended, so that no more will be written."""
+        return trace_layout.has_ended(self._system.root)
+
+    def wait_for_data(self, end_time: float, start_time: float) -> None:
+        """Wait until the job has written something after `end_time`, or has ended.
+
+        Raises NoMoreProfilerData if it has ended with nothing from `start_time` on.
+        """
+        while not self.job_finished():
+            if self._system.get_events(end_time, math.inf):
+                return
+            time.sleep(_POLL_S)
+        readers = self._system, self._framework
+        later = max(start_time, self.get_latest_timestamp())
+        if later == start_time and not any(r.get_events(later, math.inf) for r in readers):
+            raise NoMoreProfilerData(start_time)

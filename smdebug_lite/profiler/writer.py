@@ -1,0 +1,137 @@
+"""The profiler's writer thread, which owns the config file, the sampler and every output file.
+
+It wakes twice a second, or sooner when the inbox fills. So an edit of the config takes effect, and
+a span reaches the disk, within that time. No failure ends it; each is counted in `Faults`.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.profiler.config import ProfilerConfig
+from smdebug_lite.profiler.curves import Curves
+from smdebug_lite.profiler.inbox import Inbox, take_all
+from smdebug_lite.profiler.output import Output
+from smdebug_lite.profiler.profiler_config_parser import ProfilerConfigParser, config_path
+
+if TYPE_CHECKING:
+    from smdebug_lite.profiler.sampler import Sampler
+
+WAKE_EVERY_S = 0.5
+# `close` gives up after this long without progress.
+PATIENCE_S = 20.0
+
+
+class Writer:
+    """Calls `on_config` with each new config and its folder: at once, and later from its thread."""
+
+    def __init__(
+        self,
+        inbox: Inbox,
+        faults: Faults,
+        on_config: Callable[[ProfilerConfig | None, str | None], None],
+        run_dir: str,
+        rank: int | None,
+        tensorboard_dir: str | None,
+    ) -> None:
+        self._inbox, self._faults, self._on_config = inbox, faults, on_config
+        self._run_dir, self._rank = run_dir, rank
+        self._working_dir = os.path.abspath("")  # The script may change it later.
+        self._base_us = now_us()
+        self._config: ProfilerConfig | None = None
+        self._output: Output | None = None
+        self._sampler: Sampler | None = None
+        self._curves: Curves | None = None
+        if tensorboard_dir is not None:
+            run_name = f"profiler_rank_{rank}" if rank else "profiler"
+            self._curves = Curves(os.path.join(os.path.abspath(tensorboard_dir), run_name))
+        self._closing = False
+        self._progress_s = time.monotonic()
+        self._parser = ProfilerConfigParser(config_path())
+        self._guarded(self._follow_config)
+        self._thread = threading.Thread(target=self._run, name="smdebug-profiler", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Write what is left, and end the thread."""
+        self._closing = True
+        self._progress_s = time.monotonic()
+        self._inbox.wake.set()
+        while self._thread.is_alive() and time.monotonic() < self._progress_s + PATIENCE_S:
+            self._thread.join(0.1)
+        if self._thread.is_alive():
+            message = f"The profiler's disk has not answered for {PATIENCE_S:g} s"
+            self._faults.report("profiler files not finished", message)
+            self._stop_sampler()
+        self._inbox.report_drops(self._faults)
+
+    def _run(self) -> None:
+        while not self._closing:
+            self._inbox.wake.wait(WAKE_EVERY_S)
+            self._inbox.wake.clear()
+            self._guarded(self._write)
+            if not self._closing:
+                self._guarded(self._follow_config)
+        self._guarded(self._stop_sampler)
+        self._guarded(self._write)
+        if self._output is not None:
+            self._guarded(self._output.close)
+        if self._curves is not None:
+            self._guarded(self._curves.close)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._faults.report("profiler tasks failed", "The profiler lost some output", error)
+        self._progress_s = time.monotonic()
+
+    def _follow_config(self) -> None:
+        self._parser.load_config()
+        config = self._parser.config
+        if config is self._config:
+            return
+        self._config = config
+        if config is None or (self._sampler and self._sampler.interval_ms != config.interval_ms):
+            self._stop_sampler()
+        if config is None:
+            self._on_config(None, None)
+            return
+        folder = config.path_for(self._run_dir)
+        root = Path(self._working_dir, folder)
+        if self._output is None or self._output.root != root:
+            if self._output is not None:
+                self._output.close()
+            self._output = Output(root, self._rank, self._base_us, self._faults)
+        self._output.configure(config.trace_file)
+        self._on_config(config, folder)
+        if self._sampler is None:
+            from smdebug_lite.profiler.sampler import Sampler  # psutil is slow to import.
+
+            self._sampler = Sampler(config.interval_ms, self._inbox.add_sample)
+
+    def _stop_sampler(self) -> None:
+        sampler, self._sampler = self._sampler, None
+        if sampler is not None:
+            sampler.stop(timeout_s=2)
+
+    def _write(self) -> None:
+        jobs = take_all(self._inbox.jobs)
+        spans, samples = take_all(self._inbox.spans), take_all(self._inbox.samples)
+        self._inbox.report_drops(self._faults)
+        if self._output is not None:
+            self._output.write(spans, samples)
+        for job in jobs:
+            self._guarded(job)
+        if self._curves is not None and (spans or samples):
+            step = self._inbox.step
+            self._curves.add_spans(spans)
+            self._curves.add_samples(samples, step[1] if step else 0)
+            self._curves.flush()
