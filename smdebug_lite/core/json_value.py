@@ -6,6 +6,8 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
+from smdebug_lite.exceptions import SMDebugValueError
+
 
 class JsonValue(ABC):
     """A setting that is fully described by its JSON form."""
@@ -24,9 +26,16 @@ class JsonValue(ABC):
         return json.dumps(self.to_json_dict())
 
     @classmethod
-    def from_json(cls, json_str: str) -> Any:
+    def from_json(cls, json_str: str | bytes) -> Any:
         """The inverse of `to_json`."""
-        return cls.from_dict(json.loads(json_str))
+        try:
+            return cls.from_dict(json.loads(json_str))
+        except SMDebugValueError:
+            raise
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise SMDebugValueError(
+                f"This is not the JSON of a {cls.__name__} ({type(error).__name__}: {error})."
+            ) from None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, JsonValue):

@@ -6,10 +6,13 @@ smdebug reads `meta`, `tensor_payload` and `shape_payload`, and ignores what doc
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
+
+from google_crc32c import extend
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
@@ -18,6 +21,11 @@ from smdebug_lite.exceptions import DamagedRecord, SMDebugNotImplementedError
 
 # A record's offset and length in its event file, framing included.
 Extent = tuple[int, int]
+
+# The last key holds the CRC32C of all bytes before it.
+_CHECKSUM = b', "crc32c": "%08x"}'
+_CHECKSUM_KEY, _CHECKSUM_BYTES = b', "crc32c": "', len(_CHECKSUM % 0)
+_HEAD = re.compile(rb'\{"meta": \{.*?\}(?=, "(?:shape|tensor)_payload": )')
 
 _quoted = lru_cache(maxsize=1 << 16)(json.dumps)
 _name_of = itemgetter("tensorname")
@@ -74,11 +82,13 @@ class StepIndex:
                 for name, (start, length) in self.records.items()
             ]
         )
-        return f'{json.dumps(rest)[:-1]}, "tensor_payload": [{records}]}}'.encode()
+        text = f'{json.dumps(rest)[:-1]}, "tensor_payload": [{records}]'.encode()
+        return text + _CHECKSUM % extend(0, text)
 
     @classmethod
     def decode(cls, data: bytes, step: int) -> StepIndex:
         """Parse the index file of global step `step`, ours or smdebug's."""
+        _checked_length(data)
         try:
             content = json.loads(data)
             meta = content["meta"]
@@ -109,6 +119,27 @@ class StepIndex:
         ) as e:
             raise DamagedRecord(f"it is not an index file ({type(e).__name__}: {e})") from None
         return index
+
+
+def split_index(data: bytes) -> tuple[bytes, bytes]:
+    """Check an index file, and split it into an index that lists no tensors, and their listing.
+
+    Steps with equal listings hold the same tensors in the same places. A file that is laid out in
+    another way comes back whole, with an empty listing.
+    """
+    end = _checked_length(data)
+    head = _HEAD.match(data)
+    return (head[0] + b"}", data[head.end() : end]) if head else (data, b"")
+
+
+def _checked_length(data: bytes) -> int:
+    """How many bytes come before the checksum, which must hold. smdebug's files have none."""
+    end = len(data) - _CHECKSUM_BYTES
+    if not data.startswith(_CHECKSUM_KEY, end):
+        return len(data)
+    if data[end:] != _CHECKSUM % extend(0, data[:end]):
+        raise DamagedRecord("it fails its checksum")
+    return end
 
 
 def check_format(version: int) -> None:

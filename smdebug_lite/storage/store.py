@@ -44,10 +44,22 @@ class LocalStore:
 
     def list(self, folder: str) -> list[str]:
         """The sorted names in a folder; none if it is missing."""
+        return sorted(self.names(folder))
+
+    def names(self, folder: str) -> set[str]:
+        """As `list`, in no order."""
         try:
-            return sorted(os.listdir(self.path(folder)))
+            return set(os.listdir(self.path(folder)))
         except (FileNotFoundError, NotADirectoryError):
-            return []
+            return set()
+
+    def stamp(self, key: str) -> object:
+        """A value that changes when a file or a folder does; None if it is missing."""
+        try:
+            status = os.stat(self.path(key))
+        except OSError:
+            return None
+        return status.st_mtime_ns, status.st_size, status.st_ino
 
     def size(self, key: str) -> int:
         """A file's length in bytes."""

@@ -1,0 +1,80 @@
+"""Telling a run from any other folder, and suggesting the run that a wrong path meant."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+
+from smdebug_lite.exceptions import SMDebugFileNotFoundError
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.store import LocalStore
+
+_SIGNS_OF_A_RUN = (layout.RUN_FILE, layout.COLLECTIONS, f"{layout.INDEX}/{0:09}", layout.END_MARKER)
+_SEARCHED_FOLDERS = 500  # Keeps the error prompt in a home folder or on a network disk.
+_SHOWN = 3
+
+
+def is_run(path: str) -> bool:
+    """Whether a hook, ours or smdebug's, has begun to write in this folder."""
+    return any(map(LocalStore(path).exists, _SIGNS_OF_A_RUN))
+
+
+def require_run(path: str, wait: float) -> None:
+    """Return once `path` holds a run; raise if it still does not after `wait` seconds."""
+    deadline = time.monotonic() + wait
+    while not is_run(path):
+        if time.monotonic() >= deadline:
+            later = "If its job has yet to start, create_trial(path, wait=60) waits for it."
+            advice = f"Waited {wait:g} s for it." if wait else later
+            raise SMDebugFileNotFoundError(f"No run in {path}: {_explain(path)} {advice}")
+        time.sleep(0.05)
+
+
+def _explain(path: str) -> str:
+    existing = path
+    while not os.path.isdir(existing) and existing != os.path.dirname(existing):
+        existing = os.path.dirname(existing)
+    if existing == path:
+        cause = "the folder holds no recorded tensors."
+    else:
+        cause = "it is a file, not a folder." if os.path.exists(path) else "no such folder."
+    if any(os.path.isdir(os.path.join(path, part)) for part in ("framework", "system")):
+        return f"{cause} For its profiler data, use create_trial(path, profiler=True)."
+    if os.path.exists(path) and (around := next(filter(is_run, _parents(path)), None)):
+        return f"{cause} It lies inside the run {around}."
+    folders = list(islice(_folders_below(existing), _SEARCHED_FOLDERS))
+    if runs := list(filter(is_run, folders)):
+        return f"{cause} Closest runs: {_most_alike(path, runs, existing, cutoff=0)}."
+    alike = _most_alike(path, folders[1:], existing, cutoff=0.6)
+    return f"{cause} Closest folders: {alike}." if alike else cause
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path != (path := os.path.dirname(path)):
+        yield path
+
+
+def _folders_below(top: str) -> Iterator[str]:
+    """`top` and what lies up to three levels below it, nearest first, without entering a run."""
+    queue = deque([(top, 0)])
+    while queue:
+        folder, depth = queue.popleft()
+        yield folder
+        if depth < 3 and not is_run(folder):
+            try:
+                with os.scandir(folder) as entries:
+                    visible = (e for e in islice(entries, 10_000) if not e.name.startswith("."))
+                    queue.extend(sorted((e.path, depth + 1) for e in visible if e.is_dir()))
+            except OSError:
+                continue
+
+
+def _most_alike(path: str, known: list[str], top: str, cutoff: float) -> str:
+    from difflib import get_close_matches  # Only errors need it, and readers import fast.
+
+    by_tail = {name[len(top) :].lower(): name for name in known}
+    matches = get_close_matches(path[len(top) :].lower(), by_tail, _SHOWN, cutoff)
+    return ", ".join(by_tail[tail] for tail in matches)

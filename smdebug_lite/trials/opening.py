@@ -1,0 +1,69 @@
+"""`create_trial`: from a path to the right kind of trial."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from smdebug_lite.core.values import to_float
+from smdebug_lite.storage.store import local_path
+from smdebug_lite.trials.finding import require_run
+from smdebug_lite.trials.trial import LocalTrial, StepRange
+
+if TYPE_CHECKING:
+    from smdebug_lite.profiler.trial import ProfilerTrial
+
+Path = str | os.PathLike[str]
+
+
+@overload
+def create_trial(
+    path: Path,
+    name: str | None = None,
+    profiler: Literal[False] = False,
+    output_dir: Path | None = None,
+    range_steps: StepRange | None = None,
+    cache: bool = False,
+    *,
+    wait: float = 0,
+) -> LocalTrial: ...
+
+
+@overload
+def create_trial(
+    path: Path,
+    name: str | None = None,
+    profiler: bool = False,
+    output_dir: Path | None = None,
+    range_steps: StepRange | None = None,
+    cache: bool = False,
+    *,
+    wait: float = 0,
+) -> LocalTrial | ProfilerTrial | Any: ...
+
+
+def create_trial(
+    path: Path,
+    name: str | None = None,
+    profiler: bool = False,
+    output_dir: Path | None = None,
+    range_steps: StepRange | None = None,
+    cache: bool = False,
+    *,
+    wait: float = 0,
+) -> LocalTrial | ProfilerTrial:
+    """Open the run in the folder `path`: its tensors or, with `profiler`, its profiler data.
+
+    `name` defaults to the folder's. `range_steps=(start, end)` keeps the global steps from `start`
+    up to, and not including, `end`. `wait` is how many seconds to wait for a job that has yet to
+    make the folder. `output_dir` and `cache` are accepted as in smdebug, and change nothing.
+    """
+    folder = local_path("path", path)
+    name = name or os.path.basename(folder)
+    if wait := to_float("wait", wait):
+        require_run(folder, wait)
+    if profiler:
+        from smdebug_lite.profiler.trial import ProfilerTrial
+
+        return ProfilerTrial(folder, name)
+    return LocalTrial(name, folder, range_steps)

@@ -1,0 +1,168 @@
+"""All that is known of a run so far, kept up to date for a trial and its tensors."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from smdebug_lite.core.log import logger
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.records import StepId
+from smdebug_lite.exceptions import (
+    DamagedRecord,
+    MissingCollectionFiles,
+    SMDebugTypeError,
+    StepUnavailable,
+)
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.index import check_format
+from smdebug_lite.storage.run_folder import read_format_version
+from smdebug_lite.storage.series import SeriesReader
+from smdebug_lite.storage.step_reader import TensorReader
+from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.trials.index_watcher import IndexWatcher
+from smdebug_lite.trials.job import Job
+from smdebug_lite.trials.scalars import Series
+from smdebug_lite.trials.steps import StepState, StepTable
+
+NO_END = sys.maxsize
+
+
+class Run:
+    """Follows a run's files. Only the global steps in `kept` are taken in."""
+
+    def __init__(self, store: LocalStore, kept: range) -> None:
+        self.store = store
+        self.following = True
+        self.ended = False
+        self.job = Job(store, self._warn_of_damage)
+        self.table = StepTable()
+        self.scalars: dict[str, dict[str, Series]] = {}  # By name, then by worker in sort order.
+        self.reader = TensorReader(store)
+        self.complete_up_to = -1  # No worker will write a global step up to this one any more.
+        self._kept = kept
+        self._reached: dict[str, int] = {}  # Each worker's last global step with an index file.
+        self._damaged: dict[str, str] = {}
+        self._indexes = IndexWatcher(store)
+        self._series = SeriesReader(store, self._warn_of_damage)
+        version = read_format_version(store)
+        check_format(version)
+        self.refresh()
+        self._check_collections(strictly=version == 0)
+
+    def maybe_refresh(self) -> None:
+        """Take in new files, unless the job has ended or following is switched off."""
+        if self.following and not self.ended:
+            self.refresh(thoroughly=False)
+
+    def refresh(self, thoroughly: bool = True) -> None:
+        """Take in new files. `thoroughly` also looks at once whether the job's processes live."""
+        # Asked first: whatever an ended job wrote is there for the listings that follow.
+        ended = self.job.has_ended(thoroughly)
+        self.job.refresh()
+        for step, worker, key in self._indexes.new_files(ended, self.complete_up_to):
+            self._reached[worker] = max(step, self._reached.get(worker, -1))
+            if step in self._kept:
+                try:
+                    self.table.add(self.store.read(key), step, worker)
+                except (OSError, DamagedRecord) as error:
+                    self._warn_of_damage(key, str(error))
+        self._take_in_scalars()
+        reached = sorted(self._reached.values(), reverse=True)[self.job.num_workers - 1 :]
+        self.complete_up_to = NO_END if ended else reached[0] if reached else -1
+        self.ended = ended
+
+    def workers(self) -> list[str]:
+        """Every worker that has left a trace."""
+        with_scalars = (worker for by_worker in self.scalars.values() for worker in by_worker)
+        return sorted({*self.job.workers, *self._reached, *with_scalars})
+
+    def tensor_names(self) -> set[str]:
+        """The names of all tensors and scalars."""
+        return self.table.listed_in.keys() | self.scalars.keys()
+
+    def last_complete_step(self) -> int:
+        """The last saved global step that is complete, or -1."""
+        count = bisect_right(self.table.ordered, self.complete_up_to)
+        return self.table.ordered[count - 1] if count else -1
+
+    def all_series(self) -> Iterator[Series]:
+        """Each worker's series of each scalar."""
+        return (series for by_worker in self.scalars.values() for series in by_worker.values())
+
+    def place(self, step: int, mode: ModeKeys) -> StepId | None:
+        """All numbers of a step that was saved, or else has a scalar."""
+        if (saved := self.table.global_step(step, mode)) is not None:
+            return self.table.places[saved]
+        having = ((series, series.positions(mode).get(step)) for series in self.all_series())
+        places = [series.row(position)[0] for series, position in having if position is not None]
+        return max(places, key=lambda at: at.step, default=None)
+
+    def state(self, step: int, mode: ModeKeys) -> StepState:
+        """Whether a step can be read, by what is known now."""
+        if (saved := self.table.global_step(step, mode)) is not None:
+            complete = saved <= self.complete_up_to
+            return StepState.AVAILABLE if complete else StepState.NOT_YET_AVAILABLE
+        passed = self.ended or step <= self._passed(mode)
+        return StepState.UNAVAILABLE if passed else StepState.NOT_YET_AVAILABLE
+
+    def unavailable(self, step: int, mode: ModeKeys) -> StepUnavailable:
+        """The error for a step that was passed, with the reason or the nearest saved steps."""
+        if mode is ModeKeys.GLOBAL:
+            if step >= 0 and step not in self._kept:
+                return StepUnavailable(step, mode, " At least not within this trial's range_steps.")
+            for key in (layout.index_file(step, worker) for worker in self._reached):
+                if key in self._damaged:
+                    return StepUnavailable(step, mode, f" {self._damaged[key]}")
+        return StepUnavailable(step, mode, nearest(step, self.table.steps(mode, NO_END)))
+
+    def _passed(self, mode: ModeKeys) -> int:
+        """The last step of `mode` that every worker is known to be done with."""
+        if mode is ModeKeys.GLOBAL:
+            return self.complete_up_to
+        for mode_step, step in reversed(self.table.global_steps.get(mode, {}).items()):
+            if step <= self.complete_up_to:
+                return mode_step
+        return -1
+
+    def _take_in_scalars(self) -> None:
+        for worker, name, rows in self._series.new_blocks():
+            if self._kept != range(NO_END):
+                rows = rows[(rows["step"] >= self._kept.start) & (rows["step"] < self._kept.stop)]
+            if len(rows):
+                by_worker = self.scalars.get(name, {})
+                if worker not in by_worker:
+                    by_worker = dict(sorted({**by_worker, worker: Series()}.items()))
+                    self.scalars[name] = by_worker
+                by_worker[worker].add(rows)
+
+    def _check_collections(self, strictly: bool) -> None:
+        found, wanted = len(self.job.workers), self.job.num_workers
+        if found < wanted and self.store.exists(layout.END_MARKER):
+            message = (
+                f"The finished run {self.store.root} has {found} of its {wanted} collections "
+                f"files. Copy the whole run, with every worker's file in {layout.COLLECTIONS}."
+            )
+            if strictly:
+                raise MissingCollectionFiles(message)
+            logger.warning(message)
+
+    def _warn_of_damage(self, key: str, why: str) -> None:
+        if key not in self._damaged:
+            self._damaged[key] = f"{self.store.path(key)} is damaged: {why.rstrip('.')}."
+            logger.warning(f"{self._damaged[key]} The rest of the run is read.")
+
+
+def nearest(step: int, steps: list[int]) -> str:
+    """A sentence, led by a space, that names the neighbours of `step` among sorted `steps`."""
+    after = bisect_right(steps, step)
+    around = steps[max(after - 1, 0) : after + 1]
+    return f" Nearest saved: {' and '.join(map(str, around))}." if around else ""
+
+
+def step_number(name: str, value: object) -> int:
+    """`value` as a step: any integer, NumPy's too."""
+    if not hasattr(value, "__index__"):
+        raise SMDebugTypeError(f"{name} must be a step's number, such as 0, not {value!r:.80}.")
+    return value.__index__()

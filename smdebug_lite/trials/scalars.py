@@ -1,0 +1,81 @@
+"""One worker's values of one scalar, found by step."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+import numpy as np
+
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.records import StepId
+
+# Small blocks are joined up to this many rows, since each costs more than its rows do.
+_JOINED_ROWS = 1024
+
+# A value's step, its time in Unix seconds, and the value with shape (1,).
+Row = tuple[StepId, float, np.ndarray]
+
+
+class Series:
+    """Grows by one block at a time. Look-up tables are made only once they are asked for."""
+
+    def __init__(self) -> None:
+        self._blocks: list[np.ndarray] = []
+        self._starts: list[int] = []
+        self._count = 0
+        self._positions: dict[ModeKeys, tuple[dict[int, int], int]] = {}
+
+    def add(self, rows: np.ndarray) -> None:
+        """Take in a block with the fields of `storage.series.row_type`."""
+        last = self._blocks[-1] if self._blocks else None
+        if last is not None and last.dtype == rows.dtype and len(last) < _JOINED_ROWS:
+            self._blocks[-1] = np.frombuffer(last.tobytes() + rows.tobytes(), rows.dtype)
+        else:
+            self._blocks.append(rows)
+            self._starts.append(self._count)
+        self._count += len(rows)
+
+    def positions(self, mode: ModeKeys) -> dict[int, int]:
+        """For each step of `mode`, the position of its last value."""
+        positions, covered = self._positions.get(mode) or ({}, 0)
+        if covered < self._count:
+            first = bisect_right(self._starts, covered) - 1
+            for start, rows in zip(self._starts[first:], self._blocks[first:], strict=True):
+                skipped = max(covered - start, 0)
+                chosen = _of_mode(rows[skipped:], mode) + skipped
+                steps = rows["step" if mode is ModeKeys.GLOBAL else "mode_step"][chosen]
+                positions.update(zip(steps.tolist(), (chosen + start).tolist(), strict=True))
+            self._positions[mode] = positions, self._count
+        return positions
+
+    def is_last(self, position: int) -> bool:
+        """Whether no value has come after this one."""
+        return position == self._count - 1
+
+    def row(self, position: int) -> Row:
+        """The value at a position."""
+        number = bisect_right(self._starts, position) - 1
+        return _row(self._blocks[number], position - self._starts[number])
+
+    def rows(self, mode: ModeKeys) -> Iterator[Row]:
+        """Every value of `mode`, in the order of writing."""
+        for rows in self._blocks:
+            for number in _of_mode(rows, mode).tolist():
+                yield _row(rows, number)
+
+    def modes(self) -> set[ModeKeys]:
+        """The modes that have a value."""
+        return {ModeKeys(m) for rows in self._blocks for m in np.unique(rows["mode"]).tolist()}
+
+
+def _of_mode(rows: np.ndarray, mode: ModeKeys) -> np.ndarray:
+    if mode is ModeKeys.GLOBAL:
+        return np.arange(len(rows))
+    return np.flatnonzero(rows["mode"] == mode.value)
+
+
+def _row(rows: np.ndarray, number: int) -> Row:
+    step, mode_step, time_us, mode, _ = rows.item(number)
+    value = rows["value"][number : number + 1].copy()
+    return StepId(step, ModeKeys(mode), mode_step), time_us / 1e6, value

@@ -1,0 +1,141 @@
+"""The saved steps of a run, and where each one's tensors lie, as its index files tell."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_right, insort
+from dataclasses import dataclass
+from enum import Enum
+from itertools import chain
+from typing import Any
+
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.records import StepId
+from smdebug_lite.core.reduction_config import Reduction
+from smdebug_lite.core.reductions import split_reduction_name
+from smdebug_lite.exceptions import DamagedRecord
+from smdebug_lite.storage.index import Extent, StepIndex, split_index
+
+_REMEMBERED_PAYLOAD_BYTES = 16 << 20
+
+
+class StepState(Enum):
+    """Whether a step can be read."""
+
+    UNAVAILABLE = 0
+    AVAILABLE = 1
+    NOT_YET_AVAILABLE = 2
+
+
+class Names:
+    """What an index lists. Most steps list the same, and share one of these."""
+
+    def __init__(self, index: StepIndex) -> None:
+        # A record's name, and where its offset and then its length stand in `Part.extents`.
+        self.records = {name: 2 * number for number, name in enumerate(index.records)}
+        for mirror in index.mirrors:
+            self.records.pop(mirror, None)
+        self.reductions: dict[str, dict[Reduction, str]] = {}
+        self.tensors = {*index.shapes, *index.pieces}
+        for record in self.records:
+            tensor, reduction = split_reduction_name(record)
+            self.tensors.add(tensor)
+            if reduction:
+                self.reductions.setdefault(tensor, {})[reduction] = record
+        self.steps: list[int] = []
+
+
+@dataclass(slots=True)
+class Part:
+    """One worker's part of a saved step."""
+
+    at: StepId
+    event_file: str
+    sealed: bool
+    marks: tuple[str, ...]
+    names: Names
+    extents: array[int]
+    shapes: dict[str, tuple[int, ...]]
+    pieces: dict[str, tuple[tuple[int, ...], list[Extent]]]
+
+    def has_value(self, name: str) -> bool:
+        """Whether the tensor itself was saved, and not only its shape or reductions."""
+        return name in self.names.records or name in self.pieces
+
+
+class StepTable:
+    """Grows by one index file at a time."""
+
+    def __init__(self) -> None:
+        self.parts: dict[int, dict[str, Part]] = {}  # By global step, then by worker in sort order.
+        self.places: dict[int, StepId] = {}
+        self.ordered: list[int] = []
+        self.listed_in: dict[str, list[Names]] = {}  # By tensor name.
+        # For each mode but GLOBAL, the global step of each mode step: the latest, if it repeats.
+        self.global_steps: dict[ModeKeys, dict[int, int]] = {}
+        self._names: dict[object, Names] = {}
+        self._payloads: dict[object, Any] = {}
+        self._payload_bytes = 0
+
+    def add(self, data: bytes, step: int, worker: str) -> None:
+        """Take in an index file, or raise DamagedRecord and change nothing."""
+        # From step to step most files differ in their head alone, and the rest is parsed once.
+        head, payload = split_index(data)
+        index = StepIndex.decode(head, step)
+        if index.mirrors_only:
+            return
+        key = (payload, *index.mirrors)
+        contents = self._payloads.get(key) if payload else None
+        if contents is None:
+            contents = self._contents(StepIndex.decode(data, step) if payload else index)
+            self._payload_bytes += len(payload)
+            if self._payload_bytes > _REMEMBERED_PAYLOAD_BYTES:
+                self._payloads, self._payload_bytes = {}, len(payload)
+            self._payloads[key] = contents
+        sealed = index.format_version >= 1
+        part = Part(index.at, index.event_file or "", sealed, tuple(index.marks), *contents)
+        self._file(part, worker)
+
+    def global_step(self, step: int, mode: ModeKeys) -> int | None:
+        """The global number of a saved step of `mode`."""
+        if mode is ModeKeys.GLOBAL:
+            return step if step in self.parts else None
+        return self.global_steps.get(mode, {}).get(step)
+
+    def steps(self, mode: ModeKeys, up_to: int, name: str | None = None) -> list[int]:
+        """The saved steps of `mode` up to a global step; with `name`, those that list it."""
+        if name is None:
+            chosen = self.ordered
+        else:
+            chosen = sorted({step for n in self.listed_in.get(name, ()) for step in n.steps})
+        chosen = chosen[: bisect_right(chosen, up_to)]
+        if mode is ModeKeys.GLOBAL:
+            return chosen
+        latest = self.global_steps.get(mode, {})
+        places = map(self.places.__getitem__, chosen)
+        return sorted(at.mode_step for at in places if latest.get(at.mode_step) == at.step)
+
+    def _contents(self, index: StepIndex) -> tuple[Any, ...]:
+        try:
+            extents = array("q", chain.from_iterable(index.records.values()))
+        except (TypeError, OverflowError):
+            raise DamagedRecord("an offset or a length in it is not a whole number") from None
+        key = tuple(map(tuple, (index.records, index.shapes, index.pieces, index.mirrors)))
+        if (names := self._names.get(key)) is None:
+            names = self._names[key] = Names(index)
+            for tensor in names.tensors:
+                self.listed_in.setdefault(tensor, []).append(names)
+        return names, extents, index.shapes, index.pieces
+
+    def _file(self, part: Part, worker: str) -> None:
+        step, mode, mode_step = part.at
+        if part.names.steps[-1:] != [step]:
+            part.names.steps.append(step)
+        if step in self.parts:
+            self.parts[step] = dict(sorted({**self.parts[step], worker: part}.items()))
+            return
+        self.parts[step], self.places[step] = {worker: part}, part.at
+        insort(self.ordered, step)
+        if mode is not ModeKeys.GLOBAL:
+            latest = self.global_steps.setdefault(mode, {})
+            latest[mode_step] = max(step, latest.get(mode_step, step))

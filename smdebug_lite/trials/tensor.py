@@ -1,0 +1,280 @@
+"""One tensor of a run, across its steps and workers."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smdebug_lite.core.modes import ModeKeys, as_mode
+from smdebug_lite.core.reduction_config import (
+    ALLOWED_NORMS,
+    ALLOWED_REDUCTIONS,
+    Reduction,
+    checked_names,
+)
+from smdebug_lite.core.reductions import reduce_array
+from smdebug_lite.core.values import closest, to_int
+from smdebug_lite.exceptions import (
+    DamagedRecord,
+    InvalidWorker,
+    ShapeUnavailableForStep,
+    SMDebugError,
+    SMDebugValueError,
+    StepNotYetAvailable,
+    StepUnavailable,
+    TensorUnavailableForStep,
+)
+from smdebug_lite.trials.run import NO_END, Run, nearest, step_number
+from smdebug_lite.trials.steps import Part, StepState
+
+GLOBAL = ModeKeys.GLOBAL
+
+
+class Point(NamedTuple):
+    """One recorded value. `step` is global, and `timestamp` in Unix seconds."""
+
+    step: int
+    mode: ModeKeys
+    mode_step: int
+    timestamp: float
+    value: np.ndarray
+
+
+class Tensor:
+    """What `Trial.tensor` gives. Values are read, and their checksums verified, on request.
+
+    A step number counts within `mode`, and globally by default. Without `worker`, the answer comes
+    from the first worker, in sort order, that has one. Every array is the caller's to change.
+    """
+
+    def __init__(self, name: str, run: Run) -> None:
+        self.name = name
+        self._run = run
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} of {self._run.store.root}>"
+
+    def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
+        """The steps at which anything of this tensor was saved, in order."""
+        self._run.maybe_refresh()
+        return self._steps(as_mode(mode), show_incomplete_steps)
+
+    def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
+        """The last `n` of its steps, or all, up to and including `step`."""
+        steps = self.steps(mode)
+        end = bisect_right(steps, step_number("step", step))
+        return steps[0 if n is None else max(end - to_int("n", n), 0) : end]
+
+    def workers(self, step_num: int, mode: ModeKeys = GLOBAL) -> list[str]:
+        """The workers that saved it at this step."""
+        self._run.maybe_refresh()
+        step, mode = step_number("step_num", step_num), as_mode(mode)
+        if workers := [w for w in self._run.workers() if self._known(step, mode, w) is not None]:
+            return workers
+        raise TensorUnavailableForStep(self.name, step, mode, self._nearest(step, mode))
+
+    def value(
+        self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
+    ) -> np.ndarray:
+        """Its value at a step. Of several values of a scalar at one step, the last."""
+        source = self._find(step_num, mode, worker)
+        if not isinstance(source, Part):
+            return source
+        if not source.has_value(self.name):
+            raise self._not_raw(TensorUnavailableForStep, step_num, mode, source)
+        return self._read(source, self.name)[0]
+
+    def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, np.ndarray]:
+        """Its value at each step that has one."""
+        mode, values, lacking = as_mode(mode), {}, None
+        steps = self.steps(mode)
+        self._check_worker(worker)
+        for step in steps:
+            source = self._known(step, mode, worker)
+            if isinstance(source, np.ndarray):
+                values[step] = source
+            elif source and source.has_value(self.name):
+                values[step] = self._read(source, self.name)[0]
+            elif source:
+                lacking = lacking or self._not_raw(TensorUnavailableForStep, step, mode, source)
+        if lacking and not values:
+            raise lacking
+        return values
+
+    def history(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> list[Point]:
+        """Every value that one worker recorded, oldest first, with its step and time.
+
+        Unlike `values`, it keeps all values of a scalar at one step, and the mode steps that a
+        resumed job did again.
+        """
+        run, mode = self._run, as_mode(mode)
+        run.maybe_refresh()
+        self._check_worker(worker)
+        series = run.scalars.get(self.name, {})
+        parts = [
+            (owner, part)
+            for step in run.table.steps(GLOBAL, run.complete_up_to, self.name)
+            for owner, part in run.table.parts[step].items()
+            if self.name in part.names.tensors and mode in (GLOBAL, part.at.mode)
+        ]
+        worker = worker or min([*series, *(owner for owner, _ in parts)], default="")
+        own = [part for owner, part in parts if owner == worker]
+        points = []
+        for part in own:
+            if part.has_value(self.name):
+                value, timestamp = self._read(part, self.name)
+                points.append(Point(*part.at, timestamp, value))
+        if own and not points:
+            raise self._not_raw(TensorUnavailableForStep, own[0].at.step, GLOBAL, own[0])
+        if worker in series:
+            points += (Point(*at, time, value) for at, time, value in series[worker].rows(mode))
+        return sorted(points, key=lambda point: point.step)
+
+    def shape(
+        self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
+    ) -> tuple[int, ...]:
+        """Its shape at a step, if that or its value was saved."""
+        source = self._find(step_num, mode, worker, ShapeUnavailableForStep)
+        if not isinstance(source, Part):
+            return source.shape
+        if self.name in source.shapes:
+            return source.shapes[self.name]
+        if self.name in source.pieces:
+            return source.pieces[self.name][0]
+        if not source.has_value(self.name):
+            raise self._not_raw(ShapeUnavailableForStep, step_num, mode, source)
+        return self._read(source, self.name)[0].shape
+
+    def reduction_values(
+        self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
+    ) -> dict[Reduction, np.ndarray]:
+        """The reductions that were saved at a step, by (name, whether of absolute values)."""
+        source = self._find(step_num, mode, worker)
+        if not isinstance(source, Part):
+            return {}
+        stored = source.names.reductions.get(self.name, {})
+        return {reduction: self._read(source, record)[0] for reduction, record in stored.items()}
+
+    def reduction_value(
+        self,
+        step_num: int,
+        reduction_name: str,
+        mode: ModeKeys = GLOBAL,
+        worker: str | None = None,
+        abs: bool = False,
+    ) -> Any:
+        """One reduction at a step: as it was saved, or else computed from the value."""
+        op = checked_names("reduction_name", [reduction_name], ALLOWED_REDUCTIONS + ALLOWED_NORMS)[
+            0
+        ]
+        source = self._find(step_num, mode, worker)
+        if isinstance(source, Part):
+            stored = source.names.reductions.get(self.name, {})
+            # A norm is the same with or without the signs.
+            for absolute in (bool(abs), not abs) if op in ALLOWED_NORMS else (bool(abs),):
+                if record := stored.get((op, absolute)):
+                    return self._read(source, record)[0]
+        value = self.value(step_num, mode, worker)
+        if not value.size or value.dtype.kind not in "biufc":
+            kind = "text" if value.size else "empty"
+            raise SMDebugValueError(f"{self.name!r} is {kind} at step {step_num}: it has no {op}.")
+        return reduce_array(value, (op, bool(abs)))[()]
+
+    def _steps(self, mode: ModeKeys, incomplete: bool) -> list[int]:
+        run = self._run
+        steps = run.table.steps(mode, NO_END if incomplete else run.complete_up_to, self.name)
+        if series := run.scalars.get(self.name):
+            return sorted(set(steps).union(*(one.positions(mode) for one in series.values())))
+        return steps
+
+    def _find(
+        self,
+        step: int,
+        mode: ModeKeys,
+        worker: str | None,
+        missing: type[TensorUnavailableForStep] = TensorUnavailableForStep,
+    ) -> Part | np.ndarray:
+        """The part of a step that lists this tensor, or a scalar's value."""
+        if type(step) is not int or type(mode) is not ModeKeys:
+            step, mode = step_number("step_num", step), as_mode(mode)
+        source = self._known(step, mode, worker, settled=True)
+        if source is None:
+            self._run.maybe_refresh()
+            source = self._known(step, mode, worker)
+            if source is None:
+                raise self._why_not(step, mode, worker, missing)
+        return source
+
+    def _known(
+        self, step: int, mode: ModeKeys, worker: str | None, settled: bool = False
+    ) -> Part | np.ndarray | None:
+        """As `_find`, from what is known. `settled` wants an answer that new files leave as is."""
+        run, name = self._run, self.name
+        if name in run.scalars:
+            for owner, series in run.scalars[name].items():
+                position = series.positions(mode).get(step)
+                if position is not None and worker in (None, owner):
+                    return None if settled and series.is_last(position) else series.row(position)[2]
+        saved = step if mode is GLOBAL else run.table.global_step(step, mode)
+        if saved in run.table.parts and not (settled and saved > run.complete_up_to):
+            for owner, part in run.table.parts[saved].items():
+                if name in part.names.tensors and worker in (None, owner):
+                    return part
+        return None
+
+    def _read(self, part: Part, record: str) -> tuple[np.ndarray, float]:
+        reader, place = self._run.reader, part.names.records.get(record)
+        try:
+            if place is None:
+                return reader.read_pieces(part.event_file, record, *part.pieces[record])
+            extent = part.extents[place], part.extents[place + 1]
+            return reader.read(part.event_file, record, extent, part.sealed)
+        except DamagedRecord as error:
+            raise DamagedRecord(
+                f"Cannot read {record!r} at step {part.at.step} from "
+                f"{self._run.store.path(part.event_file)} because {error}."
+            ) from None
+
+    def _why_not(
+        self, step: int, mode: ModeKeys, worker: str | None, missing: type[TensorUnavailableForStep]
+    ) -> SMDebugError:
+        run = self._run
+        self._check_worker(worker)
+        state = run.state(step, mode)
+        series = (
+            one for owner, one in run.scalars.get(self.name, {}).items() if worker in (None, owner)
+        )
+        passed = any(step < max(one.positions(mode), default=-1) for one in series)
+        if state is StepState.NOT_YET_AVAILABLE and not passed:
+            return StepNotYetAvailable(step, mode)
+        if state is not StepState.AVAILABLE:
+            if self.name in run.scalars:
+                return StepUnavailable(step, mode, self._nearest(step, mode))
+            return run.unavailable(step, mode)
+        if others := [w for w in run.workers() if self._known(step, mode, w) is not None]:
+            return missing(self.name, step, mode, f" {worker} lacks it; {others[0]} has it.")
+        return missing(self.name, step, mode, self._nearest(step, mode))
+
+    def _nearest(self, step: int, mode: ModeKeys) -> str:
+        return nearest(step, self._steps(mode, incomplete=True))
+
+    def _check_worker(self, worker: str | None) -> None:
+        if worker is not None and worker not in (workers := self._run.workers()):
+            hint = f"{closest(str(worker), workers)} trial.workers() lists all {len(workers)}."
+            raise InvalidWorker(worker, hint)
+
+    def _not_raw(
+        self, kind: type[TensorUnavailableForStep], step: int, mode: ModeKeys, part: Part
+    ) -> TensorUnavailableForStep:
+        stored = part.names.reductions.get(self.name, {})
+        kept = [f"{'abs ' * absolute}{op}" for op, absolute in stored]
+        kept += ["shape"] * (self.name in part.shapes)
+        setting = "save_shape" if kind is ShapeUnavailableForStep else "save_raw_tensor"
+        hint = (
+            f" Only its {', '.join(kept)} {'was' if len(kept) == 1 else 'were'} saved: see "
+            f"{'reduction_values()' if stored else 'shape()'}, or record with "
+            f"ReductionConfig({setting}=True)."
+        )
+        return kind(self.name, step, as_mode(mode), hint)

@@ -1,0 +1,285 @@
+"""A run as its reader sees it: steps, modes, workers, collections and tensors."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from smdebug_lite.core.collection import Collection
+from smdebug_lite.core.log import logger
+from smdebug_lite.core.modes import ModeKeys, as_mode
+from smdebug_lite.core.records import SCALAR_PREFIX, StepId
+from smdebug_lite.core.values import closest, to_float, to_int, to_patterns
+from smdebug_lite.exceptions import (
+    NoMoreData,
+    SMDebugValueError,
+    StepNotYetAvailable,
+    TensorUnavailable,
+)
+from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.store import LocalStore, local_path
+from smdebug_lite.trials.finding import require_run
+from smdebug_lite.trials.run import NO_END, Run, step_number
+from smdebug_lite.trials.steps import StepState
+from smdebug_lite.trials.tensor import Tensor
+
+GLOBAL = ModeKeys.GLOBAL
+
+StepRange = tuple[int | None, int | None]
+
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 0.5
+
+
+class Trial:
+    """What `create_trial` gives. Until the job ends, queries see the files that it adds.
+
+    A step number counts within `mode`, and globally by default. A trial holds no file open. Use
+    it from one thread at a time.
+    """
+
+    def __init__(self, name: str, store: LocalStore, range_steps: StepRange | None = None) -> None:
+        self.name = name
+        self.path = store.root
+        self._run = Run(store, _kept_steps(range_steps))
+
+    def __repr__(self) -> str:
+        run = self._run
+        return (
+            f"<{type(self).__name__} {self.path}: {len(run.tensor_names())} tensors, "
+            f"{len(run.table.ordered)} saved steps, {'ended' if run.ended else 'not ended'}>"
+        )
+
+    @property
+    def dynamic_refresh(self) -> bool:
+        """Whether queries look for new files. `no_refresh` and `refresh` set it for a block."""
+        return self._run.following
+
+    @dynamic_refresh.setter
+    def dynamic_refresh(self, following: bool) -> None:
+        self._run.following = following
+
+    @property
+    def loaded_all_steps(self) -> bool:
+        """Whether the job has ended, or was killed, so that no step will be added."""
+        self.maybe_refresh()
+        return self._run.ended
+
+    @property
+    def num_workers(self) -> int:
+        """How many workers write to the run."""
+        self.maybe_refresh()
+        return self._run.job.num_workers
+
+    @property
+    def last_complete_step(self) -> int:
+        """The last of `steps()`, or -1."""
+        self.maybe_refresh()
+        return self._run.last_complete_step()
+
+    def refresh_data(self) -> None:
+        """Look for new files now, also within `no_refresh` or if an ended job was resumed."""
+        self._run.refresh()
+
+    def maybe_refresh(self, name: str | None = None) -> None:
+        """Look for new files as a query does. `name` is accepted as in smdebug."""
+        self._run.maybe_refresh()
+
+    def tensor_names(
+        self,
+        *,
+        step: int | None = None,
+        mode: ModeKeys = GLOBAL,
+        regex: str | Iterable[str] | None = None,
+        collection: str | Collection | None = None,
+    ) -> list[str]:
+        """The sorted names of the saved tensors: all, or those that meet every condition given."""
+        if regex is not None and collection is not None:
+            raise SMDebugValueError("Give tensor_names either regex or collection, not both.")
+        self.maybe_refresh()
+        names: Iterable[str] = self._names_at(step, as_mode(mode))
+        if regex is not None:
+            patterns = [re.compile(pattern) for pattern in to_patterns("regex", regex)]
+            names = (name for name in names if any(p.search(name) for p in patterns))
+        if collection is not None:
+            names = filter(self._known_collection(collection).matches, names)
+        return sorted(names)
+
+    def has_tensor(self, tname: str) -> bool:
+        """Whether anything of this tensor was saved."""
+        if not self._holds(tname):
+            self.maybe_refresh()
+        return self._holds(tname)
+
+    def tensor(self, tname: str) -> Tensor:
+        """The tensor of this name."""
+        if self.has_tensor(tname):
+            return Tensor(tname, self._run)
+        names = self._run.tensor_names()
+        scalar = f"{SCALAR_PREFIX}{tname}"
+        hint = f" Closest: {scalar!r}." if scalar in names else closest(str(tname), names)
+        listing = f"trial.tensor_names() lists all {len(names)}." if names else "It holds none."
+        so_far = "" if self._run.ended else " so far"
+        raise TensorUnavailable(tname, f" in {self.path}{so_far}.{hint} {listing}")
+
+    def collections(self) -> dict[str, Collection]:
+        """The hook's collections, by name."""
+        self.maybe_refresh()
+        return dict(self._run.job.collections)
+
+    def collection(self, coll_name: str) -> Collection:
+        """The collection of this name; an empty one if the hook had none."""
+        return self.collections().get(coll_name) or Collection(coll_name)
+
+    def workers(self) -> list[str]:
+        """The sorted names of the workers."""
+        self.maybe_refresh()
+        return self._run.workers()
+
+    def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
+        """The saved steps, in order. A step is complete once every worker has passed it."""
+        self.maybe_refresh()
+        up_to = NO_END if show_incomplete_steps else self._run.complete_up_to
+        return self._run.table.steps(as_mode(mode), up_to)
+
+    def modes(self) -> list[ModeKeys]:
+        """The modes in which anything was saved. Never GLOBAL."""
+        self.maybe_refresh()
+        used = set(self._run.table.global_steps).union(*(s.modes() for s in self._run.all_series()))
+        return [mode for mode in ModeKeys if mode in used and mode is not GLOBAL]
+
+    def mode(self, global_step: int) -> ModeKeys | None:
+        """The mode of a global step; None if nothing was saved at it."""
+        return self.mode_modestep(global_step)[0]
+
+    def mode_step(self, global_step: int) -> int | None:
+        """A global step's number within its mode; None if nothing was saved at it."""
+        return self.mode_modestep(global_step)[1]
+
+    def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
+        """`mode` and `mode_step` together."""
+        at = self._place(step_number("global_step", global_step), GLOBAL)
+        return (at.mode, at.mode_step) if at else (None, None)
+
+    def global_step(self, mode: ModeKeys, mode_step: int) -> int | None:
+        """The global number of a mode's step; None if nothing was saved at it."""
+        mode, mode_step = as_mode(mode), step_number("mode_step", mode_step)
+        if mode is GLOBAL:
+            return mode_step
+        at = self._place(mode_step, mode)
+        return at.step if at else None
+
+    def marks(self, step: int, mode: ModeKeys = GLOBAL) -> list[str]:
+        """What any worker noted about a saved step, such as "gradient_overflow"."""
+        self.maybe_refresh()
+        table = self._run.table
+        saved = table.global_step(step_number("step", step), as_mode(mode))
+        parts = () if saved is None else table.parts[saved].values()
+        return sorted({mark for part in parts for mark in part.marks})
+
+    def faults(self) -> dict[str, int]:
+        """How much the recorder lost, by kind, over all workers and attempts. Empty if nothing."""
+        total: Counter[str] = Counter()
+        for attempt in read_attempts(self._run.store):
+            if isinstance(attempt.faults, dict):
+                total.update({k: n for k, n in attempt.faults.items() if isinstance(n, int)})
+        return dict(total)
+
+    def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
+        """Whether a step is there to read, will never be, or may yet come."""
+        step, mode = step_number("step", step), as_mode(mode)
+        if self._run.state(step, mode) is not StepState.AVAILABLE:
+            self.maybe_refresh()
+        return self._run.state(step, mode)
+
+    def wait_for_steps(
+        self, required_steps: Iterable[int], mode: ModeKeys = GLOBAL, timeout: float | None = None
+    ) -> None:
+        """Return once all these steps are complete. It looks for them even within `no_refresh`.
+
+        Raises StepUnavailable for a step that was skipped, NoMoreData for one past the job's end,
+        and StepNotYetAvailable once `timeout` seconds have gone by.
+        """
+        run, mode = self._run, as_mode(mode)
+        deadline = time.monotonic() + (NO_END if timeout is None else to_float("timeout", timeout))
+        listed = required_steps if isinstance(required_steps, Iterable) else [required_steps]
+        for step in [step_number("Each of required_steps", step) for step in listed]:
+            if run.state(step, mode) is StepState.NOT_YET_AVAILABLE:
+                run.refresh()
+            pause = _FIRST_PAUSE_SECONDS
+            while run.state(step, mode) is StepState.NOT_YET_AVAILABLE:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise StepNotYetAvailable(step, mode)
+                time.sleep(min(pause, left))
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                run.refresh()
+            if run.state(step, mode) is StepState.UNAVAILABLE:
+                last = max(run.table.steps(mode, NO_END), default=-1)
+                if run.ended and step > last:
+                    raise NoMoreData(step, mode, last)
+                raise run.unavailable(step, mode)
+
+    def _holds(self, tname: str) -> bool:
+        return tname in self._run.table.listed_in or tname in self._run.scalars
+
+    def _place(self, step: int, mode: ModeKeys) -> StepId | None:
+        if self._run.table.global_step(step, mode) is None:
+            self.maybe_refresh()
+        return self._run.place(step, mode)
+
+    def _names_at(self, step: int | None, mode: ModeKeys) -> set[str]:
+        run = self._run
+        if step is None and mode is GLOBAL:
+            return run.tensor_names()
+        if step is None:
+            saved = list(run.table.global_steps.get(mode, {}).values())
+        else:
+            step = step_number("step", step)
+            saved = [s for s in [run.table.global_step(step, mode)] if s is not None]
+        listings = {part.names for s in saved for part in run.table.parts[s].values()}
+        names = {name for listing in listings for name in listing.tensors}
+        for name, by_worker in run.scalars.items():
+            steps = (series.positions(mode) for series in by_worker.values())
+            if any(own if step is None else step in own for own in steps):
+                names.add(name)
+        return names
+
+    def _known_collection(self, collection: str | Collection) -> Collection:
+        known = self._run.job.collections
+        if isinstance(collection, Collection):
+            return collection
+        if collection not in known:
+            hint = closest(str(collection), known) or f" It has: {', '.join(sorted(known))}."
+            logger.warning(f"No collection {collection!r} in {self.path}.{hint}")
+        return known.get(collection) or Collection(collection)
+
+
+class LocalTrial(Trial):
+    """The run in a local folder. `cache` is accepted as in smdebug, and changes nothing."""
+
+    def __init__(
+        self,
+        name: str,
+        dirname: str | os.PathLike[str],
+        range_steps: StepRange | None = None,
+        *,
+        cache: bool = False,
+    ) -> None:
+        folder = local_path("dirname", dirname)
+        require_run(folder, wait=0)
+        super().__init__(name, LocalStore(folder), range_steps)
+
+
+def _kept_steps(range_steps: StepRange | None) -> range:
+    if range_steps is None:
+        return range(NO_END)
+    if not isinstance(range_steps, tuple | list) or len(range_steps) != 2:
+        raise SMDebugValueError(
+            f"range_steps must be (start, end), as in (100, None), not {range_steps!r:.80}."
+        )
+    start, end = range_steps
+    first = 0 if start is None else to_int("range_steps' start", start)
+    return range(first, NO_END if end is None else to_int("range_steps' end", end, minimum=first))
