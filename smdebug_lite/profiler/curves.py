@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from smdebug_lite.profiler.drawing import system_label
 from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX, USER_PHASE
 from smdebug_lite.storage.system_file import Metric, Sample
 from smdebug_lite.storage.tensorboard import TensorBoardFile
@@ -104,10 +105,3 @@ class Curves:
     def _draw(self, tag: str, curve: _Curve) -> None:
         self._file.add_scalar(tag, curve.total / curve.count, curve.step, curve.time_us / 1e6)
         curve.total = curve.count = 0
-
-
-def system_label(metric: Metric) -> str:
-    """A reading's name in a chart; empty for those of a single core."""
-    if metric.type == "cpu":
-        return metric.dimension.replace("/", "") if metric.name == "total" else ""
-    return f"{metric.name}_{metric.dimension}" if metric.type == "gpu" else metric.name

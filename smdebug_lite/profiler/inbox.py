@@ -18,9 +18,11 @@ from smdebug_lite.storage.trace_writer import Span, Step, Thread
 _WAKE_AT_SPANS = 5_000
 MAX_SPANS = 50_000
 MAX_SAMPLES = 600
+MAX_JOBS = 1_000
 
 STEP_PHASE_PREFIX = "Step:ModeKeys."
 USER_PHASE = "User"
+WORKER_PHASE = "DataLoaderWorker"
 
 _T = TypeVar("_T")
 
@@ -40,7 +42,7 @@ class Inbox:
         self.wake = threading.Event()
         self.step: Step | None = None
         self._this_thread = _ThisThread()
-        self._dropped = {"spans": 0, "system samples": 0}
+        self._dropped = {"spans": 0, "system samples": 0, "profiles": 0}
 
     def add_span(
         self,
@@ -73,8 +75,10 @@ class Inbox:
 
     def add_job(self, job: Callable[[], None]) -> None:
         """Have the writer thread call `job`, once it has written the spans added before it."""
-        self.jobs.append(job)
-        self.wake.set()
+        if len(self.jobs) < MAX_JOBS:
+            self.jobs.append(job)
+        else:
+            self._dropped["profiles"] += 1
 
     def report_drops(self, faults: Faults) -> None:
         """Pass on what was dropped since the last call."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,8 +36,7 @@ class Output:
         self._leads = not rank
         self._faults = faults
         self._timeline = TimelineWriter(root, self.node, base_us)
-        # smdebug's readers take no other host name than algo-<number>.
-        self._system = SystemWriter(root, f"algo-{(rank or 0) + 1}")
+        self._system = SystemWriter(root, trace_layout.system_host(rank))
         self._failures = 0
         self.configure(TraceFileConfig())
         with suppress(OSError):  # The first write will meet the same trouble, and report it.
@@ -44,14 +44,14 @@ class Output:
 
     def configure(self, config: TraceFileConfig) -> None:
         """Use these limits from now on, and try again if writing had been given up."""
-        self._config, self._failures = config, 0
+        self.config, self._failures = config, 0
 
     def write(self, spans: list[Span], samples: list[Sample]) -> None:
         """Append to the files, and finish a timeline file that is full or old."""
-        rotation = self._config.rotation_policy
+        rotation = self.config.rotation_policy
         lost = {"spans": len(spans), "system samples": len(samples)}
         error = None
-        if self._failures <= self._config.file_open_fail_threshold:
+        if self._failures <= self.config.file_open_fail_threshold:
             try:
                 self._system.write(samples)
                 lost["system samples"] = 0
@@ -70,11 +70,14 @@ class Output:
             if count:
                 self._report(f"{what} not written", error, count)
 
-    def close(self) -> None:
+    def close(self, before_marking: Callable[[], None] = lambda: None) -> None:
         """Finish the files, and tell readers that no more will come."""
         try:
-            self._system.close()
-            self._timeline.finish()
+            try:
+                self._system.close()
+                self._timeline.finish()
+            finally:
+                before_marking()
             if self._leads:
                 trace_layout.mark_ended(self.root, True)
         except OSError as error:
@@ -82,7 +85,7 @@ class Output:
 
     def _count_failure(self, error: OSError | None) -> None:
         self._failures = self._failures + 1 if error else 0
-        if self._failures > self._config.file_open_fail_threshold:
+        if self._failures > self.config.file_open_fail_threshold:
             self._faults.notice(
                 f"gave up {self.root}",
                 f"The profiler stops writing to {self.root} after {self._failures} failures in a "

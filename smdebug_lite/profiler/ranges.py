@@ -36,9 +36,13 @@ class ProfilingRange:
         given = self.start_step, self.num_steps, self.start_time_in_sec, self.duration_in_sec
         return any(value is not None for value in given)
 
+    def counts_steps(self) -> bool:
+        """Whether it is a range of steps."""
+        return self.start_step is not None or self.num_steps is not None
+
     def covers(self, step: int, time_s: float) -> bool:
         """Whether the step that begins at this time lies in the range."""
-        if self.start_step is not None or self.num_steps is not None:
+        if self.counts_steps():
             self.start_step = step if self.start_step is None else self.start_step
             self.num_steps = self.num_steps or 1
             self.end_step = self.start_step + self.num_steps

@@ -17,6 +17,8 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
 from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX, USER_PHASE, Inbox
+from smdebug_lite.profiler.plugs import LoaderTap, Tracer
+from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
 from smdebug_lite.profiler.writer import Writer
 
 _STEP_PHASES = {mode: f"{STEP_PHASE_PREFIX}{mode.name}" for mode in ModeKeys}
@@ -61,7 +63,9 @@ class Profiler:
         self._config: ProfilerConfig | None = None
         self._closed = False
         self._step_start_us = self._step_end_us = 0  # 0: no step is open, and it has no span.
+        self._trained_to: int | None = None
         self._writer: Writer | None = None
+        self._windows: Windows | None = None
         ProfilerConfig.latest_run_dir = run_dir
         if os.environ.get(environment.PROFILER_CONFIG) or os.path.isdir(
             os.path.dirname(environment.DEFAULT_PROFILER_CONFIG)
@@ -70,16 +74,29 @@ class Profiler:
                 self._writer = Writer(
                     self._inbox, faults, self._use_config, run_dir, rank, tensorboard_dir
                 )
+                self._windows = Windows(self._inbox, self._writer, faults)
             except (OSError, RuntimeError) as error:
                 self._switch_off()
                 faults.report("profilers not started", "The profiler cannot start", error)
             _open_profilers.add(self)
 
+    def attach(self, framework: str, tracer: Tracer, loader: LoaderTap | None = None) -> None:
+        """Plug in a framework's own profiler and loader timing, before the first step."""
+        if (windows := self._windows) is not None:
+            windows.framework, windows.tracer, windows.loader = framework, tracer, loader
+            windows.follow(self._config)
+
     def begin_step(self, mode: ModeKeys, step: int, mode_step: int) -> None:
         """A step begins. One that is still open ends where its last span did, or else now."""
         if self._step_start_us:
             self._finish_step(self._step_end_us or now_us())
-        self._inbox.step = mode, step, mode_step
+        self._inbox.step = position = mode, step, mode_step
+        if (windows := self._windows) is None:
+            return
+        if windows.busy or windows.config is not self._config:
+            windows.begin_step(self._config, position, self._trained_to)
+        if mode in TRAINING_MODES:
+            self._trained_to = mode_step
         if self.enabled:
             self._step_start_us, self._step_end_us = now_us(), 0
 
@@ -87,6 +104,13 @@ class Profiler:
         """The step ends now. For adapters that know when it does."""
         if self._step_start_us:
             self._finish_step(now_us())
+            if self._windows is not None and self._windows.busy:
+                self._windows.end_step()
+
+    def rest(self) -> None:
+        """No step will come for a while, as after `fit`. Open windows record nothing until one."""
+        if self._windows is not None:
+            self._windows.rest()
 
     def add_span(self, phase: str, name: str, start_us: int, end_us: int) -> None:
         """Add a part of the current step, such as "Forward". Times are from `clock.now_us`."""
@@ -94,6 +118,8 @@ class Profiler:
             self._inbox.add_span(phase, name, start_us, end_us, self._inbox.step)
             if end_us > self._step_end_us:
                 self._step_end_us = end_us
+            if phase == "Forward" and self._windows is not None and self._windows.busy:
+                self._windows.mark("forwardpassend")
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Times a `with` block of the user's, on any thread. It does not lengthen the step."""
@@ -105,6 +131,8 @@ class Profiler:
             return
         if self._step_start_us:
             self._finish_step(self._step_end_us or now_us())
+        if self._windows is not None:
+            self._windows.close()
         self._switch_off()
         if self._writer is not None:
             self._writer.close()
@@ -124,6 +152,9 @@ class Profiler:
     def _switch_off(self) -> None:
         self._closed, self.enabled, self._config = True, False, None
         self._step_start_us = 0
+        windows, self._windows = self._windows, None
+        if windows is not None:
+            windows.abandon()
 
 
 def _switch_off_in_child() -> None:

@@ -10,16 +10,21 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.profiler.config import ProfilerConfig
+from smdebug_lite.profiler.conversions import Conversions, Job
 from smdebug_lite.profiler.curves import Curves
+from smdebug_lite.profiler.drawing import Overview
 from smdebug_lite.profiler.inbox import Inbox, take_all
 from smdebug_lite.profiler.output import Output
 from smdebug_lite.profiler.profiler_config_parser import ProfilerConfigParser, config_path
+from smdebug_lite.profiler.python_profilers import Files, write_python_profile
+from smdebug_lite.storage import trace_layout
 
 if TYPE_CHECKING:
     from smdebug_lite.profiler.sampler import Sampler
@@ -49,15 +54,27 @@ class Writer:
         self._output: Output | None = None
         self._sampler: Sampler | None = None
         self._curves: Curves | None = None
+        self._conversions, self._overview = Conversions(faults), Overview()
+        self._tensorboard_dir = Path(self._working_dir, tensorboard_dir or f"{run_dir}/tensorboard")
         if tensorboard_dir is not None:
             run_name = f"profiler_rank_{rank}" if rank else "profiler"
-            self._curves = Curves(os.path.join(os.path.abspath(tensorboard_dir), run_name))
+            self._curves = Curves(str(self._tensorboard_dir / run_name))
         self._closing = False
         self._progress_s = time.monotonic()
         self._parser = ProfilerConfigParser(config_path())
         self._guarded(self._follow_config)
         self._thread = threading.Thread(target=self._run, name="smdebug-profiler", daemon=True)
         self._thread.start()
+
+    def convert_later(self, job: Job, scratch: Path) -> None:
+        """Have a window's raw traces converted. For any thread."""
+        self._inbox.add_job(partial(self._convert, job, scratch))
+
+    def save_python_profile_later(self, framework: str, tool: str, name: str, files: Files) -> None:
+        """Have a Python profile written. For any thread."""
+        if (output := self._output) is not None:
+            folder = output.root / trace_layout.FRAMEWORK / framework / tool / output.node / name
+            self._inbox.add_job(partial(write_python_profile, folder, files))
 
     def close(self) -> None:
         """Write what is left, and end the thread."""
@@ -79,10 +96,13 @@ class Writer:
             self._guarded(self._write)
             if not self._closing:
                 self._guarded(self._follow_config)
+                self._guarded(self._conversions.poll)
         self._guarded(self._stop_sampler)
         self._guarded(self._write)
         if self._output is not None:
-            self._guarded(self._output.close)
+            self._guarded(partial(self._overview.write, self._tensorboard_dir, self._output.node))
+            converting = partial(self._conversions.finish, self._note_progress)
+            self._guarded(partial(self._output.close, converting))
         if self._curves is not None:
             self._guarded(self._curves.close)
 
@@ -91,7 +111,22 @@ class Writer:
             work()
         except Exception as error:
             self._faults.report("profiler tasks failed", "The profiler lost some output", error)
+        self._note_progress()
+
+    def _note_progress(self) -> None:
         self._progress_s = time.monotonic()
+
+    def _convert(self, job: Job, scratch: Path) -> None:
+        if (output := self._output) is not None:
+            job = job._replace(
+                root=str(output.root),
+                tensorboard_dir=str(self._tensorboard_dir),
+                node=output.node,
+                system_host=trace_layout.system_host(self._rank),
+                pid=os.getpid(),
+                max_file_bytes=output.config.rotation_policy.file_max_size,
+            )
+            self._conversions.add(job, scratch)
 
     def _follow_config(self) -> None:
         self._parser.load_config()
@@ -128,6 +163,7 @@ class Writer:
         self._inbox.report_drops(self._faults)
         if self._output is not None:
             self._output.write(spans, samples)
+        self._overview.add(spans, samples)
         for job in jobs:
             self._guarded(job)
         if self._curves is not None and (spans or samples):

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 FRAMEWORK = "framework"
@@ -43,6 +46,49 @@ def system_path(root: Path, start_s: int, host: str) -> Path:
     return root / SYSTEM / "incremental" / _hour(start_s * 1_000_000) / f"{start_s}.{host}.json"
 
 
+def _moment(time_us: int) -> str:
+    return time.strftime("%Y_%m_%d_%H_%M_%S", time.gmtime(time_us // 1_000_000))
+
+
+def _new_folder(wanted: Path) -> Path:
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    numbers, folder = count(2), wanted
+    while True:
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            folder = wanted.with_name(f"{wanted.name}-{next(numbers)}")
+
+
+def claim_detailed_path(
+    root: Path, framework: str, node: str, first_step: int, start_us: int, end_us: int
+) -> Path:
+    """Make a window's folder, with the empty file that dates it, and say where its trace goes."""
+    hour = root / FRAMEWORK / framework / "detailed_profiling" / _hour(start_us)
+    folder = _new_folder(hour / f"{first_step:09d}")
+    (folder / f"{node}_{start_us}_{end_us}.metadata").touch()
+    return folder / "plugins" / "profile" / _moment(start_us) / f"{node}.{DETAILED_SUFFIX}"
+
+
+def claim_xplane_path(tensorboard_dir: Path, node: str, time_us: int, title: str) -> Path:
+    """Make a new folder for a trace. TensorBoard would show a stale copy of a rewritten one."""
+    folder = tensorboard_dir / "plugins" / "profile" / f"{_moment(time_us)}_{title}"
+    return _new_folder(folder) / f"{node}.xplane.pb"
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """Gives a place to write, and moves the file to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    growing = path.with_name(path.name + GROWING)
+    try:
+        yield growing
+        growing.replace(path)
+    finally:
+        growing.unlink(missing_ok=True)
+
+
 def mark_ended(root: Path, ended: bool) -> None:
     """Tell readers that the job has ended, or take back what an earlier attempt told them."""
     for folder in (root / FRAMEWORK, root / SYSTEM):
@@ -56,3 +102,8 @@ def mark_ended(root: Path, ended: bool) -> None:
 def has_ended(root: Path) -> bool:
     """Whether the job that writes here has ended."""
     return any((folder / END_MARKER).exists() for folder in (root / FRAMEWORK, root / SYSTEM, root))
+
+
+def system_host(rank: int | None) -> str:
+    """The host name in a rank's system files. smdebug's readers take only `algo-<number>`."""
+    return f"algo-{(rank or 0) + 1}"

@@ -1,0 +1,125 @@
+"""Arranges spans and readings as the rows of one picture, for Perfetto and TensorBoard alike."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
+from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.system_file import Metric, Sample, SystemEvent
+from smdebug_lite.storage.trace_reader import DETAILED_TYPE, TraceEvent
+from smdebug_lite.storage.trace_tracks import Counter, Track
+from smdebug_lite.storage.trace_writer import Span
+from smdebug_lite.storage.xplane import write_xplane
+
+# Rows by the start of their phase's name. Other spans follow, and operators come last.
+_ORDER = (STEP_PHASE_PREFIX, "Forward", "Backward", "Optimizer", "Data", "User")
+_OVERVIEW_SPANS = 2_000
+_OVERVIEW_SAMPLES = 600
+
+
+def system_label(metric: Metric) -> str:
+    """A reading's name in a chart; empty for those of a single core."""
+    if metric.type == "cpu":
+        return metric.dimension.replace("/", "") if metric.name == "total" else ""
+    return f"{metric.name}_{metric.dimension}" if metric.type == "gpu" else metric.name
+
+
+def _place(phase: str) -> int:
+    return next((i for i, start in enumerate(_ORDER) if phase.startswith(start)), len(_ORDER))
+
+
+def tracks_of(events: Sequence[TraceEvent], base_us: int) -> list[Track]:
+    """A track for each node, phase and thread. Where there are several nodes, it names its own."""
+    several = len({event.node_id for event in events if event.file_type != DETAILED_TYPE}) > 1
+    tracks: dict[tuple[str, bool, int, str, str], Track] = {}
+    for event in events:
+        node, phase, tid = event.node_id, event.event_phase, event.tid
+        key = (
+            node if several else "",
+            event.file_type == DETAILED_TYPE,
+            _place(phase),
+            phase,
+            str(tid),
+        )
+        if key not in tracks:
+            thread = event.process_info.get_thread_info(tid).thread_name
+            tracks[key] = Track(
+                phase, f"{node} {tid}", f"{node} {thread}" if several else thread, []
+            )
+        start_us = event.start_time - base_us
+        tracks[key].slices.append((event.event_name, start_us, event.duration, event.event_args))
+    return [tracks[key] for key in sorted(tracks)]
+
+
+def counters_of(events: Sequence[SystemEvent], base_us: int, cores: bool) -> list[Counter]:
+    """A counter for each kind of reading; for single cores too, if `cores` or nothing sums them."""
+    several = len({event.node_id for event in events}) > 1
+    cores = cores or not any(event.name == "total" for event in events)
+    series: dict[str, list[tuple[float, float]]] = {}
+    for event in events:
+        name = system_label(Metric(event.type, event.name, event.dimension))
+        if name or cores:
+            name = name or f"{event.name}_{event.dimension}"
+            points = series.setdefault(f"{event.node_id} {name}" if several else name, [])
+            points.append((event.timestamp * 1e6 - base_us, event.value))
+    return [Counter(name, points) for name, points in series.items()]
+
+
+def clip(counters: Iterable[Counter], end_us: float) -> list[Counter]:
+    """Counters from time 0 to `end_us`, each value moved to the start of the time that it covers.
+
+    A viewer holds a value until the next point, whereas a reading describes the time before it.
+    """
+    clipped = []
+    for name, points in counters:
+        shown, start_us = [], 0.0
+        for time_us, value in points:
+            if time_us > 0 and start_us < end_us:
+                shown.append((start_us, value))
+                start_us = min(time_us, end_us)
+        if shown:
+            clipped.append(Counter(name, [*shown, (start_us, shown[-1][1])]))
+    return clipped
+
+
+class Overview:
+    """The latest spans and samples, from which a run's last steps are drawn when it ends."""
+
+    def __init__(self) -> None:
+        self._spans: deque[Span] = deque(maxlen=_OVERVIEW_SPANS)
+        self._samples: deque[Sample] = deque(maxlen=_OVERVIEW_SAMPLES)
+
+    def add(self, spans: Iterable[Span], samples: Iterable[Sample]) -> None:
+        """Keep these, and forget the oldest."""
+        self._spans.extend(spans)
+        self._samples.extend(samples)
+
+    def write(self, tensorboard_dir: Path, node: str) -> None:
+        """Write the trace for TensorBoard, unless there is nothing to show."""
+        if not self._spans:
+            return
+        end_us = max(span[3] for span in self._spans)
+        full = len(self._samples) == _OVERVIEW_SAMPLES
+        since_us = min(self._samples[0][0], end_us) if full else 0
+        spans = [span for span in self._spans if span[3] >= since_us]
+        base_us = min(span[2] for span in spans)
+        tracks: dict[tuple[int, str, int], Track] = {}
+        for phase, name, start_us, stop_us, (tid, thread), step, more in spans:
+            key = _place(phase), phase, tid
+            track = tracks.get(key) or tracks.setdefault(key, Track(phase, tid, thread, []))
+            args: dict[str, Any] = {"step_num": step[2]} if step else {}
+            track.slices.append((name, start_us - base_us, stop_us - start_us, args | (more or {})))
+        series: dict[Metric, list[tuple[float, float]]] = {}
+        for time_us, readings in self._samples:
+            for metric, value in readings:
+                series.setdefault(metric, []).append((time_us - base_us, value))
+        counters = [Counter(system_label(m), points) for m, points in series.items()]
+        write_xplane(
+            trace_layout.claim_xplane_path(tensorboard_dir, node, base_us, "last_steps"),
+            [tracks[key] for key in sorted(tracks)],
+            clip((counter for counter in counters if counter.name), end_us - base_us),
+        )

@@ -1,0 +1,210 @@
+"""Finds a run's Python profiles by step or time, and adds them up. Ours and smdebug's alike."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import pstats
+import re
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from smdebug_lite.core.modes import ModeKeys, as_mode
+from smdebug_lite.exceptions import (
+    SMDebugFileNotFoundError,
+    SMDebugNotImplementedError,
+    SMDebugValueError,
+)
+from smdebug_lite.profiler.config import CPROFILE, PYINSTRUMENT
+from smdebug_lite.profiler.profiler_data_to_pandas import table
+from smdebug_lite.profiler.python_profilers import STATS_FILE
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+__all__ = ["Metrics", "PyinstrumentAnalysis", "cProfileAnalysis"]
+
+_POINT = r"([a-z]+)-(\d+|\*)-([a-z]+)-(\d+(?:\.\d*)?)"
+_FOLDER_NAME = re.compile(f"{_POINT}_{_POINT}")
+_Result = TypeVar("_Result")
+
+
+class Metrics(Enum):
+    """What to sort functions by."""
+
+    TOTAL_TIME = "tottime"
+    CUMULATIVE_TIME = "cumtime"
+    PRIMITIVE_CALLS = "pcalls"
+    TOTAL_CALLS = "ncalls"
+
+
+class _Profile(NamedTuple):
+    """A row of `list_profile_stats`. Before the first step is step -1; after the last, infinity."""
+
+    profiler_name: str
+    framework: str
+    node_id: str
+    start_mode: str
+    start_step: float
+    start_phase: str
+    start_time_since_epoch_in_micros: float
+    end_mode: str
+    end_step: float
+    end_phase: str
+    end_time_since_epoch_in_micros: float
+    stats_path: str
+
+
+@dataclass
+class FunctionStats:
+    """One function's calls, and its seconds without and with those that it called."""
+
+    function_name: str
+    prim_calls: int
+    total_calls: int
+    total_time: float
+    cumulative_time: float
+    callers: list[str]
+
+
+class cProfileStats:
+    """Several profiles added up. `ps` is their `pstats.Stats`."""
+
+    def __init__(self, ps: Any) -> None:
+        self.ps = ps
+        describe = pstats.func_std_string  # type: ignore[attr-defined]
+        self.function_stats_list = [
+            FunctionStats(describe(function), *row[:4], list(map(describe, row[4])))  # type: ignore[call-arg]
+            for function, row in ps.stats.items()
+        ]
+
+    def print_top_n_functions(self, by: Metrics | str = Metrics.TOTAL_TIME, n: int = 10) -> None:
+        """Print the functions that rank highest."""
+        if getattr(by, "value", by) not in [metric.value for metric in Metrics]:
+            raise SMDebugValueError(f"by must be one of Metrics, such as TOTAL_TIME, not {by!r}.")
+        shown = pstats.Stats().add(self.ps)  # A copy, which prints to today's standard output.
+        shown.files = []  # type: ignore[attr-defined]
+        shown.sort_stats(Metrics(by).value).print_stats(n)
+
+
+@dataclass
+class PyinstrumentStats:
+    """One profile: the page to open in a browser, and its call tree."""
+
+    html_file_path: str
+    json_stats: dict[str, Any]
+
+
+def _point(mode: str, step: str, phase: str, time_us: str) -> tuple[str, float, str, float]:
+    outside = math.inf if mode == "posthookclose" else -1
+    return mode, outside if step == "*" else int(step), phase, float(time_us)
+
+
+class _Analysis(Generic[_Result]):
+    _tool: str
+    _file: str
+
+    def __init__(
+        self, local_profile_dir: str | os.PathLike[str], s3_path: str | None = None
+    ) -> None:
+        if s3_path is not None:
+            raise SMDebugNotImplementedError(
+                f"Profiles are read from a local folder. Copy {s3_path} here first."
+            )
+        self._folder = Path(local_profile_dir).expanduser().absolute()
+        if not self._folder.is_dir():
+            raise SMDebugFileNotFoundError(
+                f"There is no folder {self._folder}. Give the run's folder, or its "
+                f"framework/<framework>/{self._tool}."
+            )
+
+    def list_profile_stats(self) -> DataFrame:
+        """A table of the profiles, oldest first."""
+        profiles = self._profiles()
+        return table({name: [getattr(p, name) for p in profiles] for name in _Profile._fields})
+
+    def fetch_profile_stats_by_step(
+        self,
+        start_step: int,
+        end_step: int | None = None,
+        mode: ModeKeys | None = None,
+        *,
+        node_id: str = "any",
+    ) -> _Result:
+        """The profiles of one step, or from one step to another, which is included.
+
+        Steps count within `mode`, by default the training steps. "any" is the first node.
+        """
+        last = start_step if end_step is None else end_step
+        modes = ("train", "global") if mode is None else (as_mode(mode).name.lower(),)
+        found = [p for p in self._profiles() if p.start_mode in modes]
+        chosen = [p for p in found if start_step <= p.start_step <= last]
+        return self._fetch(chosen, node_id, f"{modes[0]} steps {start_step} to {last}")
+
+    def fetch_profile_stats_by_time(
+        self,
+        start_time_since_epoch_in_secs: float,
+        end_time_since_epoch_in_secs: float,
+        node_id: str = "any",
+    ) -> _Result:
+        """The profiles that overlap a range of Unix seconds."""
+        start_s, end_s = start_time_since_epoch_in_secs, end_time_since_epoch_in_secs
+        chosen = [
+            profile
+            for profile in self._profiles()
+            if profile.start_time_since_epoch_in_micros <= end_s * 1e6
+            and profile.end_time_since_epoch_in_micros >= start_s * 1e6
+        ]
+        return self._fetch(chosen, node_id, f"the time from {start_s} to {end_s} s")
+
+    def _profiles(self) -> list[_Profile]:
+        profiles = []
+        for pattern in (f"*/*/{self._file}", f"framework/*/{self._tool}/*/*/{self._file}"):
+            for path in self._folder.glob(pattern):
+                if name := _FOLDER_NAME.fullmatch(path.parent.name):
+                    start, end = _point(*name.groups()[:4]), _point(*name.groups()[4:])
+                    framework, node = path.parents[2].parent.name, path.parents[1].name
+                    profiles.append(_Profile(self._tool, framework, node, *start, *end, str(path)))
+        return sorted(profiles, key=lambda profile: profile.start_time_since_epoch_in_micros)
+
+    def _fetch(self, profiles: list[_Profile], node_id: str, what: str) -> _Result:
+        node = min((p.node_id for p in profiles), default="") if node_id == "any" else node_id
+        paths = [profile.stats_path for profile in profiles if profile.node_id == node]
+        if not paths:
+            known = sorted({(p.start_mode, p.start_step, p.node_id) for p in self._profiles()})
+            listed = ", ".join(f"{mode} {step} on {node}" for mode, step, node in known[:8])
+            hint = f"It has {listed}." if known else "PythonProfilingConfig asks for them."
+            raise SMDebugValueError(f"{self._folder} has no {self._tool} profile of {what}. {hint}")
+        try:
+            return self._combine(paths)
+        except (EOFError, ValueError, TypeError) as error:
+            raise SMDebugValueError(
+                f"A profile of {what} in {self._folder} is damaged ({error}). Choose other steps."
+            ) from None
+
+    def _combine(self, paths: list[str]) -> _Result:
+        raise NotImplementedError
+
+
+class cProfileAnalysis(_Analysis[cProfileStats]):
+    """cProfile's files in a run's folder, or in the folder above the nodes. Queries add them."""
+
+    _tool, _file = CPROFILE, STATS_FILE
+
+    def _combine(self, paths: list[str]) -> cProfileStats:
+        return cProfileStats(pstats.Stats(*paths))
+
+
+class PyinstrumentAnalysis(_Analysis[list[PyinstrumentStats]]):
+    """pyinstrument's files, likewise. A query lists them."""
+
+    _tool, _file = PYINSTRUMENT, f"{STATS_FILE}.json"
+
+    def _combine(self, paths: list[str]) -> list[PyinstrumentStats]:
+        return [
+            PyinstrumentStats(str(path.with_suffix(".html")), json.loads(path.read_bytes()))
+            for path in map(Path, paths)
+        ]
