@@ -1,11 +1,13 @@
 import logging
 import os
 import tarfile
+import threading
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from smdebug_lite.capture import lifetime
 from smdebug_lite.core import environment
 
 settings.register_profile(
@@ -47,3 +49,15 @@ def smdebug_run(tmp_path):
         return tmp_path / "smdebug" / name
 
     return unpack
+
+
+@pytest.fixture(autouse=True)
+def close_hooks():
+    """Closes the hooks that a test left open, and fails it if a writer thread outlives that."""
+    yield
+    lifetime.del_hook()
+    lifetime._close_all()
+    for thread in threading.enumerate():
+        if thread.name == "smdebug_lite writer":
+            thread.join(5)
+            assert not thread.is_alive()

@@ -22,15 +22,16 @@ class StepId(NamedTuple):
     mode_step: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Keep:
-    """What the due collections want of one tensor."""
+    """What the due collections want of one tensor. Made once, and compared by identity."""
 
     name: str
-    raw: bool = False
+    collections: tuple[str, ...] = ()  # The first one groups it in TensorBoard.
+    raw: bool = True
     shape: bool = False
     reductions: tuple[Reduction, ...] = ()
-    histograms: tuple[str, ...] = ()  # TensorBoard tags
+    histogram: bool = False
     metric: bool = False  # Its mean goes to the metrics file and is drawn as a curve.
 
 

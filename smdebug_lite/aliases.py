@@ -1,0 +1,57 @@
+"""smdebug's other import paths, as one table.
+
+Each key is a module that scripts import and that we have no file for. It is made on demand from
+the names listed, which are taken from our own modules.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_PACKAGE = "smdebug_lite"
+
+# alias: {our module: names}. "theirs=ours" renames. An alias with no names is a bare package.
+ALIASES: dict[str, dict[str, str]] = {
+    "analysis": {},
+    "analysis.utils": {"trials": "refresh no_refresh"},
+    "core.hook": {"capture.hook": "BaseHook"},
+    "core.reader": {"storage.file_io": "FileReader"},
+    "core.tensor": {"trials": "StepState Tensor"},
+    "core.writer": {"storage.file_io": "FileWriter"},
+    "pytorch.singleton_utils": {"pytorch": "get_hook set_hook del_hook"},
+}
+
+
+class _Finder:
+    """Asked last, so a real module always wins."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, alias = name.partition(".")
+        if package != _PACKAGE or alias not in ALIASES:
+            return None
+        return ModuleSpec(name, self, is_package=not ALIASES[alias])  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        exported = []
+        for source, names in ALIASES[module.__name__.partition(".")[2]].items():
+            ours = import_module(f"{_PACKAGE}.{source}")
+            for entry in names.split():
+                name, _, original = entry.partition("=")
+                setattr(module, name, getattr(ours, original or name))
+                exported.append(name)
+        vars(module)["__all__"] = exported
+
+
+def install() -> None:
+    """Make the aliases importable."""
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.append(_Finder())

@@ -1,0 +1,366 @@
+"""The part of a hook that is the same for every framework.
+
+An adapter says when a step begins (`_begin_step`) and hands over the tensors that the step's plan
+wants. A wrong argument raises at construction. After that no failure of ours reaches the job,
+unless `strict` is set.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, TypeVar
+
+from smdebug_lite.capture import lifetime, settings
+from smdebug_lite.capture.copier import Copier
+from smdebug_lite.capture.hook_collections import HookCollections
+from smdebug_lite.capture.hook_config import blaming, find_config, load_hook_config
+from smdebug_lite.capture.recorder import OpenStep, Recorder
+from smdebug_lite.capture.steps import StepCounter
+from smdebug_lite.core import environment
+from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.collection import CollectionKeys
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.log import logger
+from smdebug_lite.core.modes import ModeKeys, as_mode
+from smdebug_lite.core.records import SCALAR_PREFIX
+from smdebug_lite.core.reduction_config import ReductionConfig
+from smdebug_lite.core.save_config import SaveConfig
+from smdebug_lite.core.values import to_bool, to_float, to_int
+from smdebug_lite.core.version import VERSION
+from smdebug_lite.exceptions import SMDebugTypeError
+from smdebug_lite.profiler.session import Profiler
+from smdebug_lite.storage.attempts import Attempt
+from smdebug_lite.storage.background import DEFAULT_BUFFER_BYTES
+from smdebug_lite.storage.events import storable
+from smdebug_lite.storage.exports import Exports
+from smdebug_lite.storage.run_folder import begin_attempt
+from smdebug_lite.storage.store import LocalStore, local_path
+
+AnyHook = TypeVar("AnyHook", bound="BaseHook")
+
+
+class BaseHook(HookCollections):
+    """Records a job's tensors and scalars into `out_dir`. docs/saving.md explains the arguments."""
+
+    _copier: ClassVar[type[Copier]] = Copier
+    _no_step_advice: ClassVar[str] = ""
+
+    def __init__(
+        self,
+        out_dir: str | os.PathLike[str],
+        export_tensorboard: bool = False,
+        tensorboard_dir: str | os.PathLike[str] | None = None,
+        dry_run: bool = False,
+        reduction_config: ReductionConfig | None = None,
+        save_config: SaveConfig | Mapping[ModeKeys, Any] | None = None,
+        include_regex: str | Iterable[str] | None = None,
+        include_collections: Iterable[str] | None = None,
+        save_all: bool = False,
+        include_workers: str = "one",
+        *,
+        resume: bool = False,
+        strict: bool = False,
+        max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    ) -> None:
+        self.out_dir = local_path("out_dir", out_dir)
+        export = to_bool("export_tensorboard", export_tensorboard)
+        self.tensorboard_dir = settings.tensorboard_folder(self.out_dir, export, tensorboard_dir)
+        self.dry_run = to_bool("dry_run", dry_run)
+        self.include_workers = settings.checked_include_workers(include_workers)
+        self.mode = ModeKeys.GLOBAL
+        self._set_up_collections(
+            reduction_config, save_config, include_regex, include_collections, save_all
+        )
+        self._faults = Faults(to_bool("strict", strict))
+        self._recorder: Recorder | None = None
+        self._profiler: Profiler | None = None
+        self._current: OpenStep | None = None
+        # Custom tensors that came before the first step: name to (value, collections).
+        self._early: dict[str, tuple[Any, list[str]]] = {}
+        self._filled: set[str] = set()
+        self._closed = False
+        self._foreign = self._is_in_helper_process()
+        self._start(
+            to_bool("resume", resume), to_int("max_buffer_bytes", max_buffer_bytes, minimum=1 << 20)
+        )
+        lifetime.set_hook(self)
+
+    @classmethod
+    def create_from_json_file(
+        cls: type[AnyHook], json_file_path: str | os.PathLike[str] | None = None
+    ) -> AnyHook:
+        """A hook from a JSON config: this file, or the one in SMDEBUG_CONFIG_FILE_PATH."""
+        config = load_hook_config(json_file_path)
+        with blaming(f"hook config {config.path}"):
+            hook = cls(**config.arguments)
+        hook._lay_over(config.collections)
+        hook.export_collections()
+        return hook
+
+    @property
+    def step(self) -> int:
+        """The global number of the latest step; -1 before the first."""
+        return self._counter.upcoming(ModeKeys.GLOBAL).step - 1
+
+    @property
+    def mode_steps(self) -> dict[ModeKeys, int]:
+        """The latest step of each mode."""
+        return self._counter.last_mode_steps()
+
+    def set_mode(self, mode: ModeKeys) -> None:
+        """Count the coming steps under this mode."""
+        self.mode = as_mode(mode)
+
+    def save_scalar(
+        self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None
+    ) -> None:
+        """Add one number to the series `scalar/<name>`, at the current step, whatever is due.
+
+        `timestamp` is in Unix seconds. `sm_metric` sends the value to the metrics file too.
+        """
+        if not isinstance(value, float) and not self._is_one_number(value):
+            raise SMDebugTypeError(
+                f"save_scalar({name!r}) takes one number, not {value!r:.80}. "
+                "Use save_tensor for anything else."
+            )
+        time_us = now_us() if timestamp is None else round(to_float("timestamp", timestamp) * 1e6)
+        if self._is_recording() and self._recorder:
+            at = self._counter.at or self._counter.upcoming(self.mode)
+            self._recorder.save_scalar(f"{SCALAR_PREFIX}{name}", value, at, time_us, sm_metric)
+            self._faults.raise_if_strict()
+
+    def save_tensor(
+        self,
+        tensor_name: str,
+        tensor_value: Any,
+        collections_to_write: str | Iterable[str] = CollectionKeys.DEFAULT,
+    ) -> None:
+        """Save any value at the current step, if one of these collections is due."""
+        listed = collections_to_write
+        names = [listed] if isinstance(listed, str) else list(listed)
+        collections = [self.get_collection(name) for name in names]
+        self._filled.update(names)
+        if not self._is_recording():
+            return
+        at, time = self._counter.at, self._counter.time
+        if at is None:
+            try:
+                self._early[str(tensor_name)] = (self._snapshot(tensor_value), names)
+            except Exception as error:
+                self._faults.report("tensors not saved", f"Cannot save {tensor_name!r}", error)
+        elif due := [c for c in collections if self._planner.is_due(c, at, time)]:
+            self._save_into(str(tensor_name), tensor_value, due)
+        self._faults.raise_if_strict()
+
+    def should_save_tensor_or_collection(self, tensor_name: str, collection_name: str) -> bool:
+        """Whether the current step saves this tensor or this collection."""
+        at, planner = self._counter.at, self._planner
+        if at is None or self._recorder is None:
+            return False
+        if self._current and self._current.plan.wants(tensor_name):
+            return True
+        collection = planner.manager.collections.get(collection_name)
+        on = planner.is_on(collection_name) or collection_name in self._filled
+        return collection is not None and on and planner.is_due(collection, at, self._counter.time)
+
+    def span(self, name: str) -> AbstractContextManager[Any]:
+        """Put the time spent in a `with` block on the profiler's timeline, from any thread."""
+        return self._profiler.span(name) if self._profiler else nullcontext()
+
+    def export_collections(self) -> None:
+        """Rewrite the collections file. The hook does so by itself when they have changed."""
+        if self._recorder:
+            self._recorder.export_collections()
+
+    def flush(self) -> None:
+        """Wait until readers can see every scalar, and every step that is complete."""
+        if self._recorder:
+            self._recorder.flush()
+            self._faults.raise_if_strict()
+
+    def close(self) -> None:
+        """Write what is left and mark the run as ended. Runs by itself when Python exits."""
+        if self._closed:
+            return
+        self._closed = True
+        recorder, profiler = self._recorder, self._profiler
+        closers = [self._detach, self._end_last_step]
+        closers += [part.close for part in (profiler, recorder) if part]
+        try:
+            self._run_all(closers)
+        finally:
+            self._recorder = self._profiler = None
+            lifetime.forget(self)
+        if recorder:
+            self._summarise(recorder)
+        self._faults.raise_if_strict()
+
+    def __enter__(self: AnyHook) -> AnyHook:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A hook may ride along in a Dataset or a trainer that is pickled or copied. Its copy must
+        # not write into the same run.
+        return (_inert_copy, (type(self), self.out_dir))
+
+    # For adapters to override.
+
+    def _worker(self) -> settings.Worker:
+        return settings.Worker.from_environment()
+
+    def _versions(self) -> dict[str, str]:
+        return {"smdebug_lite": VERSION}
+
+    def _is_in_helper_process(self) -> bool:
+        return lifetime.is_reimporting_main()
+
+    def _is_one_number(self, value: Any) -> bool:
+        array = storable(value)
+        return array.size == 1 and array.dtype.kind in "biuf"
+
+    def _snapshot(self, value: Any) -> Any:
+        return storable(value).copy()
+
+    def _detach(self) -> None:
+        """Hand over what is still owed, and take everything off the user's objects."""
+
+    # For adapters to call.
+
+    def _begin_step(self) -> OpenStep | None:
+        """End the current step and begin the next. Returns it if anything is due."""
+        recorder = self._recorder
+        if self._current and recorder:
+            recorder.end(self._current)
+        self._current = None
+        first = self._counter.at is None
+        at = self._counter.advance(self.mode)
+        if self._profiler:
+            self._profiler.begin_step(at.mode, at.step, at.mode_step)
+        if recorder:
+            if plan := self._planner.plan(at, self._counter.time):
+                self._current = recorder.open(at, self._counter.time_us, plan)
+            while first and self._early:
+                name, (value, collections) = self._early.popitem()
+                self.save_tensor(name, value, collections)
+        return self._current
+
+    def _check_before_first_step(self) -> None:
+        """Raise for a collection that can save nothing, which is known no sooner."""
+        on = None if self._planner.save_all else self._planner.switched_on
+        settings.check_collections(self.collection_manager, on, self._filled, self._faults)
+
+    def _save_into(self, name: str, value: Any, collections: Iterable[Any]) -> None:
+        """Save a tensor at the current step as a member of these collections, due or not."""
+        keep = self._planner.plan_for_any_name(collections)[name]
+        if keep and (step := self._open_current()) and self._recorder:
+            self._recorder.save(step, keep, value)
+
+    def _open_current(self) -> OpenStep | None:
+        if self._current is None and self._recorder:
+            at = self._counter.at or self._counter.upcoming(self.mode)
+            self._current = self._recorder.open(at, self._counter.time_us or now_us(), None)
+        return self._current
+
+    def _is_recording(self) -> bool:
+        if self._closed and not self._foreign:
+            self._faults.notice("closed", "The hook is closed, so what it is given now is lost.")
+        return self._recorder is not None
+
+    def _start(self, resume: bool, max_buffer_bytes: int) -> None:
+        worker = self._worker()
+        self.worker = worker.name
+        attempt = Attempt(0, worker.name, "", 0, None, now_us())
+        active = not (self.dry_run or self._foreign)
+        writers = worker.world_size if self.include_workers == "all" else 1
+        self.collection_manager.set_num_workers(writers)
+        if active and self.tensorboard_dir and not self.tensorboard_dir.startswith(self.out_dir):
+            settings.check_writable("tensorboard_dir", self.tensorboard_dir)
+        if active and worker.rank < writers:
+            store = LocalStore(self.out_dir)
+            attempt = begin_attempt(store, worker.name, writers == 1, resume)
+            attempt.versions = self._versions()
+            metrics_dir = os.environ.get(environment.METRICS_DIRECTORY)
+            exports = Exports(
+                self.tensorboard_dir if worker.rank == 0 else None,
+                os.path.abspath(metrics_dir) if metrics_dir else None,
+                self._faults,
+            )
+            self._recorder = Recorder(
+                store, attempt, self._planner, exports, self._faults, max_buffer_bytes, self._copier
+            )
+        self._counter = StepCounter(attempt)
+        if active:
+            lifetime.watch_over(self, self.close, self._disown)
+            self._profiler = Profiler(
+                self.out_dir,
+                self._faults,
+                rank=worker.rank if worker.world_size > 1 else None,
+                tensorboard_dir=self.tensorboard_dir,
+            )
+        if self._profiler and worker.rank == 0:
+            resumed = f", from step {attempt.first_step}" if attempt.first_step else ""
+            profiles = self._profiler.output_dir if self._profiler.enabled else None
+            where = "" if profiles == self.out_dir else f" to {profiles}"
+            profiling = f", and profiling{where}" if profiles else ""
+            logger.info("Recording to %s%s%s", self.out_dir, resumed, profiling)
+
+    def _disown(self) -> None:
+        """In a forked child, which has none of our threads: leave the run to the parent."""
+        self._recorder = self._profiler = self._current = None
+        self._foreign = True
+
+    def _end_last_step(self) -> None:
+        for name, (value, collections) in self._early.items():
+            self._save_into(name, value, map(self.get_collection, collections))
+        was_due = self._current is not None
+        if (step := self._open_current()) and self._recorder:
+            step.file.index.mirrors_only = not was_due
+            self._recorder.end(step)
+        self._current = None
+
+    def _run_all(self, closers: list[Any]) -> None:
+        """Call each, whatever became of those before it; Ctrl-C is passed on afterwards."""
+        try:
+            closers[0]()
+        except Exception as error:
+            self._faults.report("internal errors", "Closing the hook failed", error)
+        finally:
+            if closers[1:]:
+                self._run_all(closers[1:])
+
+    def _summarise(self, recorder: Recorder) -> None:
+        steps, scalars = recorder.writer.steps_written, recorder.writer.scalars_written
+        saved = f"Saved {steps} step{'s' * (steps != 1)}"
+        saved += f" and {scalars} scalar{'s' * (scalars != 1)}" if scalars else ""
+        if lost := self._faults.summary():
+            logger.warning("%s to %s. Problems: %s.", saved, self.out_dir, lost)
+        elif not (steps or scalars):
+            seen = "None was due and held a tensor of a collection that is on."
+            advice = seen if self._counter.at else f"No step was seen. {self._no_step_advice}"
+            logger.warning("%s to %s. %s", saved, self.out_dir, advice)
+        elif self.worker == "worker_0":
+            logger.info("%s to %s", saved, self.out_dir)
+
+
+def _inert_copy(kind: type[AnyHook], out_dir: str) -> AnyHook:
+    latest = lifetime.latest_hook()
+    hook = kind(out_dir, dry_run=True)
+    lifetime.set_hook(latest)
+    return hook
+
+
+def get_hook(
+    kind: type[AnyHook], config_path: str | os.PathLike[str] | None, create: bool
+) -> AnyHook | None:
+    """The latest hook; else, on request, one from the config if any is named or present."""
+    if not environment.smdebug_enabled():
+        return None
+    hook = lifetime.latest_hook()
+    if hook is None and create and find_config(config_path):
+        hook = kind.create_from_json_file(config_path)
+    return hook

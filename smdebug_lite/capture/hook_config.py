@@ -1,0 +1,153 @@
+"""smdebug's hook config, as arguments for a hook."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from smdebug_lite.core import environment
+from smdebug_lite.core.collection import Collection
+from smdebug_lite.core.log import logger
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.reduction_config import ReductionConfig
+from smdebug_lite.core.save_config import STEP_KEYS, TIME_KEYS, SaveConfig, SaveConfigMode
+from smdebug_lite.core.values import known_keys, split_patterns, to_bool, to_patterns
+from smdebug_lite.exceptions import SMDebugError, SMDebugFileNotFoundError, SMDebugValueError
+from smdebug_lite.storage.config_file import read_config
+
+_DEFAULT_OUT_DIR = "/opt/ml/output/tensors"
+
+_PREFIXES = {mode: f"{mode.name.lower()}." for mode in ModeKeys}
+_SCHEDULE_KEYS = tuple(p + key for p in ("", *_PREFIXES.values()) for key in STEP_KEYS + TIME_KEYS)
+_REDUCTION_KEYS = ("reductions", "save_raw_tensor", "save_shape")
+_SHARED_KEYS = (*_SCHEDULE_KEYS, *_REDUCTION_KEYS, "include_regex")
+_FLAGS = ("save_all", "export_tensorboard", "dry_run", "resume", "strict")
+_PASSED_ON = (*_FLAGS, "tensorboard_dir", "include_workers", "max_buffer_bytes")
+# S3OutputPath tells SageMaker where to upload to. It means nothing to a hook.
+_TOP_KEYS = ("LocalPath", "S3OutputPath", "HookParameters", "CollectionConfigurations")
+
+
+class HookConfig(NamedTuple):
+    """A hook's arguments, and settings to lay over its collections."""
+
+    path: str
+    arguments: dict[str, Any]
+    collections: list[Collection]
+
+
+def find_config(path: str | os.PathLike[str] | None) -> str | None:
+    """The config that was named, here or in the environment; else SageMaker's, if it exists."""
+    named = path or os.environ.get(environment.HOOK_CONFIG)
+    if named:
+        return os.fspath(named)
+    default = environment.DEFAULT_HOOK_CONFIG
+    return default if os.path.exists(default) else None
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Lead the message of any error of ours with the place in the config that caused it."""
+    try:
+        yield
+    except SMDebugError as error:
+        error.args = (f"In {place}: {error}",)
+        raise
+
+
+def load_hook_config(named: str | os.PathLike[str] | None) -> HookConfig:
+    """Read and check a config. Unknown keys get a warning; wrong values raise."""
+    path = find_config(named)
+    if path is None:
+        raise SMDebugFileNotFoundError(
+            f"No hook config was named. Pass its path, or set {environment.HOOK_CONFIG}."
+        )
+    file = f"hook config {path}"
+    top = _entries(file, read_config(path, "hook config"), _TOP_KEYS)
+    place = f"HookParameters of {file}"
+    hook = _entries(place, top.get("HookParameters"), _SHARED_KEYS + _PASSED_ON)
+    with blaming(place):
+        arguments = {key: hook[key] for key in _PASSED_ON if key in hook}
+        arguments.update({key: to_bool(key, hook[key]) for key in _FLAGS if key in hook})
+        arguments.update(
+            out_dir=top.get("LocalPath", _DEFAULT_OUT_DIR),
+            save_config=_schedule(hook),
+            reduction_config=_reductions(hook),
+            include_regex=_patterns(hook),
+        )
+    _apply_tensorboard_config(arguments)
+    listed = top.get("CollectionConfigurations", [])
+    listed = listed if isinstance(listed, list) else [listed]
+    collections = [_collection(file, number, entry, hook) for number, entry in enumerate(listed, 1)]
+    arguments["include_collections"] = [collection.name for collection in collections]
+    return HookConfig(path, arguments, collections)
+
+
+def _entries(place: str, section: object, known: tuple[str, ...]) -> dict[str, Any]:
+    entries, warnings = known_keys(place, section, known)
+    for warning in warnings:
+        logger.warning(warning)
+    # An empty string is a field left blank, except that it switches the hook's reductions off.
+    return {key: value for key, value in entries.items() if value != "" or key == "reductions"}
+
+
+def _collection(file: str, number: int, entry: object, hook: dict[str, Any]) -> Collection:
+    place = f"entry {number} of CollectionConfigurations of {file}"
+    fields = _entries(place, entry, ("CollectionName", "CollectionParameters"))
+    name = fields.get("CollectionName")
+    if not isinstance(name, str) or not name.strip():
+        raise SMDebugValueError(f'In {place}: give a CollectionName, such as "weights".')
+    place = f"collection {name!r:.80} of {file}"
+    own = _entries(place, fields.get("CollectionParameters"), (*_SHARED_KEYS, "save_histogram"))
+
+    def if_set(keys: tuple[str, ...], parse: Callable[..., Any]) -> Any:
+        return parse(hook, own) if own.keys() & keys else None
+
+    with blaming(place):
+        return Collection(
+            name.strip(),
+            include_regex=_patterns(own),
+            reduction_config=if_set(_REDUCTION_KEYS, _reductions),
+            save_config=if_set(_SCHEDULE_KEYS, _schedule),
+            save_histogram=own.get("save_histogram", True),
+        )
+
+
+def _schedule(*layers: dict[str, Any]) -> SaveConfig:
+    """For each key, a later layer wins; within a layer, the key with the mode's prefix."""
+    schedules = {}
+    for mode, prefix in _PREFIXES.items():
+        values, spelt = {}, {}
+        for layer in layers:
+            for key in STEP_KEYS + TIME_KEYS:
+                for spelling in (key, prefix + key):
+                    if spelling in layer:
+                        values[key], spelt[key] = layer[spelling], spelling
+        try:
+            schedules[mode] = SaveConfigMode(**values)
+        except SMDebugValueError as error:
+            key, _, rest = str(error).partition(" ")  # These errors begin with the key.
+            raise SMDebugValueError(f"{spelt.get(key, key)} {rest}") from None
+    return SaveConfig(schedules)
+
+
+def _reductions(*layers: dict[str, Any]) -> ReductionConfig | None:
+    values = {key: layer[key] for layer in layers for key in _REDUCTION_KEYS if key in layer}
+    return ReductionConfig.from_dict(values or None)
+
+
+def _patterns(section: dict[str, Any]) -> list[str]:
+    value = section.get("include_regex")
+    return to_patterns("include_regex", split_patterns(value) if isinstance(value, str) else value)
+
+
+def _apply_tensorboard_config(arguments: dict[str, Any]) -> None:
+    """In SageMaker that file alone decides the export; elsewhere it fills in for the hook's."""
+    path = os.environ.get(environment.TENSORBOARD_CONFIG) or environment.DEFAULT_TENSORBOARD_CONFIG
+    if environment.in_sagemaker():
+        arguments.update(export_tensorboard=False, tensorboard_dir=None)
+    if os.path.exists(path) and not arguments.get("tensorboard_dir"):
+        content = read_config(path, "TensorBoard config")
+        entries = _entries(f"TensorBoard config {path}", content, ("LocalPath", "S3OutputPath"))
+        arguments["tensorboard_dir"] = entries.get("LocalPath")

@@ -1,0 +1,150 @@
+"""Handing steps, tensors and scalars to the writer. It only hears that a step began or ended.
+
+An adapter may hold a step open after its end, for gradients that come later. Steps are published in
+order all the same, because readers take a step as proof that all earlier ones are complete.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from smdebug_lite.capture.copier import Copier, WriterStalled
+from smdebug_lite.capture.plan import Plan, Planner
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.records import Copy, Keep, StepId
+from smdebug_lite.storage import background
+from smdebug_lite.storage.attempts import Attempt
+from smdebug_lite.storage.exports import Exports
+from smdebug_lite.storage.run_writer import RunWriter
+from smdebug_lite.storage.step_file import StepFile
+from smdebug_lite.storage.store import LocalStore
+
+_AS_IT_IS = Keep("")
+_NOTHING_DUE = Plan(())
+
+
+@dataclass(slots=True, eq=False)
+class OpenStep:
+    """A step that can still take tensors. It is published once it has ended and is not `held`."""
+
+    at: StepId
+    plan: Plan
+    file: StepFile
+    ended: bool = False
+    held: bool = False
+    marks: list[str] = field(default_factory=list)
+
+
+class Recorder:
+    """The training thread's side of one worker's recording. Its failures become faults."""
+
+    def __init__(
+        self,
+        store: LocalStore,
+        attempt: Attempt,
+        planner: Planner,
+        exports: Exports,
+        faults: Faults,
+        max_buffer_bytes: int,
+        copier: Callable[[background.Background], Copier],
+    ) -> None:
+        self.faults = faults
+        self._planner = planner
+        self._plans_described = 0
+        self._background = background.Background(faults, max_buffer_bytes)
+        self.writer = RunWriter(store, attempt, exports, faults, self._background.note_progress)
+        self._background.on_tick = self.writer.flush
+        self._copy = copier(self._background).copy
+        self._unpublished: deque[OpenStep] = deque()
+        self.export_collections()
+
+    def open(self, at: StepId, time_us: int, plan: Plan | None) -> OpenStep | None:
+        """Begin a step's file. None if the disk hangs and no more steps can wait for it."""
+        if not self._background.make_room():
+            self._report_stall("steps not written")
+            return None
+        step = OpenStep(at, plan or _NOTHING_DUE, self.writer.new_step(at, time_us))
+        self._unpublished.append(step)
+        return step
+
+    def save(self, step: OpenStep, keep: Keep, value: Any) -> None:
+        """Copy what `keep` needs of `value` and queue it."""
+        queue = self._background
+        try:
+            if not queue.make_room():
+                raise WriterStalled
+            copy = self._copy(value, keep)
+        except WriterStalled:
+            self._report_stall("tensors not saved")
+            return
+        except Exception as error:
+            self.faults.report("tensors not saved", f"Cannot save {keep.name!r}", error)
+            return
+        data = copy[2]
+        if isinstance(data, bytes):
+            queue.put(len(data), self.writer.write_tensor, step.file, keep, copy)
+        else:
+            queue.put(data.nbytes if data else 0, self.writer.write_tensor, step.file, keep, copy)
+            if data and data.release:  # Let the writer empty the ring while it is being filled.
+                queue.wake()
+
+    def save_scalar(self, name: str, value: Any, at: StepId, time_us: int, metric: bool) -> None:
+        """Queue a one-element value for its series."""
+        try:
+            if not self._background.make_room():
+                raise WriterStalled
+            copy: Copy = self._copy(value, _AS_IT_IS)
+        except WriterStalled:
+            self._report_stall("scalars not written")
+        except Exception as error:
+            self.faults.report("scalars not written", f"Cannot save {name!r}", error)
+        else:
+            self._background.put(0, self.writer.write_scalar, name, copy, at, time_us, metric)
+
+    def end(self, step: OpenStep) -> None:
+        """Note that the job has left this step."""
+        step.ended = True
+        self._background.put(0, self.writer.end_step, step.file)
+        self.publish_ready()
+
+    def publish_ready(self) -> None:
+        """Publish the ended steps, up to the first that is held."""
+        steps = self._unpublished
+        while steps and steps[0].ended and not steps[0].held:
+            if self._planner.plans_made != self._plans_described:
+                self.export_collections()
+            step = steps.popleft()
+            self._background.put(0, self.writer.publish, step.file, step.marks)
+            self._background.wake()
+
+    def export_collections(self) -> None:
+        """Have the collections file rewritten."""
+        self._plans_described = self._planner.plans_made
+        self._background.put(0, self.writer.set_collections, self._planner.describe())
+        self._background.wake()
+
+    def flush(self) -> None:
+        """Wait until all that was handed over is written."""
+        self._background.put(0, self.writer.flush)
+        self._background.drain()
+
+    def close(self) -> None:
+        """Publish every step, end the run, and stop the writer."""
+        try:
+            for step in self._unpublished:
+                step.held = False
+            self.publish_ready()
+            self.export_collections()
+        finally:
+            self._background.put(0, self.writer.close, self._planner.manager.get_num_workers())
+            if not self._background.close():
+                self._report_stall("unfinished close")
+
+    def _report_stall(self, kind: str) -> None:
+        seconds = f"{background.PATIENCE_SECONDS:g}"
+        self.faults.report(
+            kind, f"The disk has not answered for {seconds} s; data is dropped until it does"
+        )

@@ -1,0 +1,44 @@
+"""Counting steps, globally and per mode."""
+
+from __future__ import annotations
+
+from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.records import StepId
+from smdebug_lite.core.save_config import StepTime
+from smdebug_lite.storage.attempts import Attempt
+
+
+class StepCounter:
+    """Keeps its counts in an Attempt, so that a resumed job can go on from them."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.at: StepId | None = None
+        self.time: StepTime | None = None
+        self.time_us = 0
+        self._attempt = attempt
+        self._began: dict[str, float] = {}
+
+    def upcoming(self, mode: ModeKeys) -> StepId:
+        """The step that would begin next in this mode."""
+        step = self._attempt.next_step
+        if mode is ModeKeys.GLOBAL:
+            return StepId(step, mode, step)
+        return StepId(step, mode, self._attempt.next_mode_steps.get(mode._name_, 0))
+
+    def advance(self, mode: ModeKeys) -> StepId:
+        """Begin the next step."""
+        at = self.at = self.upcoming(mode)
+        name = mode._name_
+        self._attempt.next_step = at.step + 1
+        self._attempt.next_mode_steps[name] = at.mode_step + 1
+        self.time_us = now_us()
+        now = self.time_us / 1e6
+        self.time = StepTime(now, self._began.get(name), self.time.first if self.time else now)
+        self._began[name] = now
+        return at
+
+    def last_mode_steps(self) -> dict[ModeKeys, int]:
+        """The latest step of each mode that has had one; for GLOBAL, the latest of all."""
+        last = {ModeKeys[name]: step - 1 for name, step in self._attempt.next_mode_steps.items()}
+        return last | {ModeKeys.GLOBAL: self._attempt.next_step - 1}

@@ -1,0 +1,120 @@
+"""Putting callbacks on a user's modules so that they neither fail the job nor travel with it."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.utils.hooks import RemovableHandle
+
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.exceptions import InvalidCollectionConfiguration
+from smdebug_lite.pytorch.internals import backward_id, is_jit_tracing
+
+_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+
+
+def contained(callback: Callable[..., Any], faults: Faults) -> Callable[..., Any]:
+    """Wrap a callback so that its failure becomes a fault, and torch.compile sees nothing in it."""
+
+    def wrapper(*args: Any) -> Any:
+        if is_compiling():
+            return None
+        try:
+            return callback(*args)
+        except Exception as error:
+            faults.report("internal errors", "The hook failed", error)
+            return None
+
+    return wrapper
+
+
+def guard_forward(module: nn.Module, callback: Callable[..., None], faults: Faults) -> Any:
+    """A module hook that calls `callback` with its other arguments, on real forward passes only."""
+    original = weakref.ref(module)
+
+    def wrapper(called: nn.Module, *args: Any) -> None:
+        if is_compiling():
+            return
+        # Not the job's own forward pass: a replica that shares the module's hook tables, a
+        # checkpointed part that is run again during backward, or an export.
+        if called is not original() or backward_id() != -1 or is_jit_tracing():
+            return
+        try:
+            callback(*args)
+        except InvalidCollectionConfiguration:
+            raise
+        except Exception as error:
+            faults.report("internal errors", "The hook failed", error)
+        if faults.strict:
+            faults.raise_if_strict()
+
+    return wrapper
+
+
+class _WithoutOurs:
+    """Stands in for a hook table's `__reduce_ex__`, which pickle and deepcopy look up on it.
+
+    The copy of a hooked model thus holds no trace of this package.
+    """
+
+    def __init__(self, table: OrderedDict[int, Any]) -> None:
+        self._table = weakref.ref(table)
+        self.ours: set[int] = set()
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        items = [item for item in (self._table() or {}).items() if item[0] not in self.ours]
+        return OrderedDict, (), None, None, iter(items)
+
+
+class Attachments:
+    """Hooks on modules that are removed together. They keep no module alive."""
+
+    def __init__(self, faults: Faults) -> None:
+        self._faults = faults
+        self._handles: list[tuple[RemovableHandle, list[_WithoutOurs]]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._handles)
+
+    def before(self, module: nn.Module, callback: Callable[[Any, Any], None]) -> None:
+        """Call `callback(args, kwargs)` before each forward pass."""
+        hook = guard_forward(module, callback, self._faults)
+        self._hide(module, module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def after(
+        self, module: nn.Module, callback: Callable[[Any, Any, Any], None], always: bool = False
+    ) -> None:
+        """Call `callback(args, kwargs, output)` after each; with `always`, also if it raises."""
+        hook = guard_forward(module, callback, self._faults)
+        self._hide(module, module.register_forward_hook(hook, with_kwargs=True, always_call=always))
+
+    def remove(self) -> None:
+        """Leave the modules as they were."""
+        while self._handles:
+            handle, filters = self._handles.pop()
+            handle.remove()
+            for without in filters:
+                without.ours.discard(handle.id)
+                if not without.ours and (table := without._table()) is not None:
+                    vars(table).pop("__reduce_ex__", None)
+
+    def _hide(self, module: nn.Module, handle: RemovableHandle) -> None:
+        filters = []
+        for name in _TABLES:
+            table = getattr(module, name)
+            if handle.id in table:
+                without = vars(table).setdefault("__reduce_ex__", _WithoutOurs(table))
+                without.ours.add(handle.id)
+                filters.append(without)
+        self._handles.append((handle, filters))

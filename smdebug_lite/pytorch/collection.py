@@ -1,0 +1,52 @@
+"""PyTorch's built-in collections, and choosing tensors by module."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from torch import nn
+
+from smdebug_lite.core import collection, collection_manager
+from smdebug_lite.core.collection import CollectionKeys
+from smdebug_lite.exceptions import SMDebugTypeError
+
+
+class Collection(collection.Collection):
+    """A collection that can also take a module's inputs and outputs."""
+
+    # Counts calls of `add_module_tensors`, so that a hook need not look for them on every step.
+    requests: ClassVar[int] = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Requests that wait for the hook, which knows the modules' names, to become patterns.
+        self.modules: list[tuple[nn.Module, bool, bool]] = []
+
+    def add_module_tensors(
+        self, module: nn.Module, inputs: bool = False, outputs: bool = True
+    ) -> None:
+        """Include what goes into, or comes out of, a module of a registered model."""
+        if not isinstance(module, nn.Module):
+            raise SMDebugTypeError(
+                f"add_module_tensors takes a torch.nn.Module, not {module!r:.80}. "
+                "To choose tensors by name, use include()."
+            )
+        self.modules.append((module, inputs, outputs))
+        Collection.requests += 1
+
+    def is_empty(self) -> bool:
+        return super().is_empty() and not self.modules
+
+
+class CollectionManager(collection_manager.CollectionManager):
+    """The collections of a PyTorch hook."""
+
+    collection_class = Collection
+    built_in = {  # noqa: RUF012
+        CollectionKeys.WEIGHTS: ("^(?!gradient).*weight",),
+        CollectionKeys.BIASES: ("^(?!gradient).*bias",),
+        CollectionKeys.GRADIENTS: ("^gradient",),
+        CollectionKeys.LOSSES: ("[Ll]oss_(?!input).*output",),
+        CollectionKeys.DEFAULT: (),
+        CollectionKeys.ALL: (),
+    }

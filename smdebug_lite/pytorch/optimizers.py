@@ -1,0 +1,101 @@
+"""Noticing optimizer updates, although the user never hands us an optimizer."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.pytorch.attach import contained
+
+# Gets the optimizer, and whether GradScaler is skipping its update.
+OnUpdate = Callable[[Optimizer, bool], None]
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    """Every tensor that it updates."""
+    for group in getattr(optimizer, "param_groups", ()):
+        yield from group["params"]
+
+
+def existing_optimizers() -> list[Optimizer]:
+    """Every optimizer in the process. Searches the heap, which takes tens of milliseconds."""
+    kinds = [Optimizer]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    return [obj for obj in gc.get_referrers(*kinds) if issubclass(type(obj), Optimizer)]
+
+
+class UpdateWatch:
+    """Calls `on_update` at the moment when an optimizer's gradients are final."""
+
+    _scaler_watchers: ClassVar[set[UpdateWatch]] = set()
+    _scaler_step: ClassVar[Any] = None
+
+    def __init__(self, on_update: OnUpdate, faults: Faults) -> None:
+        self._on_update = contained(on_update, faults)
+        self._steps_seen = 0
+        self._handle = register_optimizer_step_pre_hook(self._before_step)
+
+    def watch_scaler(self, on: bool) -> None:
+        """Also report updates that GradScaler skips, for which no hook of the optimizer runs.
+
+        `GradScaler.step` is wrapped for that, and only while some hook waits for gradients.
+        """
+        cls = UpdateWatch
+        (cls._scaler_watchers.add if on else cls._scaler_watchers.discard)(self)
+        if cls._scaler_watchers and cls._scaler_step is None:
+            cls._scaler_step = GradScaler.step = _reporting(GradScaler.step)  # type: ignore[method-assign]
+        elif not cls._scaler_watchers and GradScaler.step is cls._scaler_step:
+            GradScaler.step, cls._scaler_step = cls._scaler_step.__wrapped__, None  # type: ignore[method-assign,attr-defined]
+
+    def remove(self) -> None:
+        """Stop watching."""
+        self._handle.remove()
+        self.watch_scaler(False)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if is_compiling():
+            return None
+        self._steps_seen += 1
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._on_update(optimizer, False)
+            return None
+
+        @wraps(closure)
+        def reporting_closure(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)  # This is what computes the gradients.
+            self._on_update(optimizer, False)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], reporting_closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": reporting_closure}
+
+
+def _reporting(scaler_step: Callable[..., Any]) -> Any:
+    @wraps(scaler_step)
+    def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return scaler_step(scaler, optimizer, *args, **kwargs)
+        before = {watch: watch._steps_seen for watch in UpdateWatch._scaler_watchers}
+        result = scaler_step(scaler, optimizer, *args, **kwargs)
+        for watch, seen in before.items():
+            if (
+                watch._steps_seen == seen
+                and scaler.is_enabled()
+                and isinstance(optimizer, Optimizer)
+            ):
+                watch._on_update(optimizer, True)
+        return result
+
+    return step

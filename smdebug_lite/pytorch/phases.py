@@ -1,0 +1,58 @@
+"""Forward, backward and optimizer spans for the profiler's timeline, by the host's clock."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.profiler.session import Profiler
+from smdebug_lite.pytorch.attach import contained
+from smdebug_lite.pytorch.backward import BackwardWatch
+
+
+class Phases:
+    """Call its methods only while the profiler is enabled."""
+
+    def __init__(self, profiler: Profiler, faults: Faults) -> None:
+        self._profiler = profiler
+        self._faults = faults
+        self._backward = BackwardWatch(self._backward_ended, faults)
+        self._forward_began: dict[str, int] = {}
+        self._update_began: int | None = None
+        self._label = ""
+        self._after_update: Any = None
+
+    def forward_begins(self, label: str) -> None:
+        """A model is about to run."""
+        self._forward_began[label] = now_us()
+
+    def forward_ended(self, label: str, output: Any) -> None:
+        """It has returned."""
+        if (began := self._forward_began.pop(label, None)) is not None:
+            self._profiler.add_span("Forward", label, began, now_us())
+            self._label = label
+            self._backward.watch(output)
+
+    def update_begins(self) -> None:
+        """An optimizer has its gradients, and is about to apply them."""
+        if self._after_update is None:
+            hook = contained(self._update_ended, self._faults)
+            self._after_update = register_optimizer_step_post_hook(hook)
+        self._update_began = now_us()
+
+    def remove(self) -> None:
+        """Stop listening to optimizers."""
+        if self._after_update is not None:
+            self._after_update.remove()
+
+    def _backward_ended(self, start_us: int) -> None:
+        self._profiler.add_span("Backward", self._label, start_us, now_us())
+
+    def _update_ended(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        began, self._update_began = self._update_began, None
+        if began is not None:
+            self._profiler.add_span("Optimizer", type(optimizer).__name__, began, now_us())

@@ -1,0 +1,143 @@
+"""Times DataLoaders: the wait for each batch, the start of the workers, and each worker's fetches.
+
+The iterator classes are wrapped only while a dataloader range is open or still to come. A worker
+that starts in that time notes its fetches in shared memory, which the loader's process reads.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import wraps
+from time import perf_counter_ns
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.compiler import is_compiling
+from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch
+
+from smdebug_lite.core.clock import EPOCH_OFFSET_NS, now_us
+from smdebug_lite.profiler.inbox import WORKER_PHASE, take_all, this_thread
+from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.storage.trace_writer import Span
+
+WAIT_PHASE = "DataLoaderIter"
+START_PHASE = "DataLoaderIterInitialize"
+
+_MAX_SPANS_BETWEEN_STEPS = 10_000
+# A worker's row: its process id, how many fetches it has done, and a ring of (start, end).
+_RING = 256
+_ROW = 2 + 2 * _RING
+
+
+class _Fetches:
+    """The `worker_init_fn` of one iterator's workers, and the memory that they write to."""
+
+    def __init__(self, workers: int, users_init: Callable[[int], None] | None) -> None:
+        self._rows = multiprocessing.RawArray("q", workers * _ROW)
+        self._users_init = users_init
+        self._read = [0] * workers
+
+    def __call__(self, worker: int) -> None:
+        self._rows[worker * _ROW] = os.getpid()
+        self._depth = 0
+        for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+            Patch(fetcher, "fetch", lambda original: self._timed(original, worker * _ROW))
+        if self._users_init is not None:
+            self._users_init(worker)
+
+    def _timed(self, original: Callable[..., Any], row: int) -> Callable[..., Any]:
+        def timed_fetch(*args: Any, **kwargs: Any) -> Any:
+            start_ns = perf_counter_ns()  # The same clock in every process of a machine.
+            self._depth += 1
+            try:
+                batch = original(*args, **kwargs)
+            finally:
+                self._depth -= 1
+            if not self._depth:  # A dataset may itself read from a DataLoader.
+                done = self._rows[row + 1]
+                slot = row + 2 + 2 * (done % _RING)
+                self._rows[slot : slot + 2] = [start_ns, perf_counter_ns()]
+                self._rows[row + 1] = done + 1
+            return batch
+
+        return timed_fetch
+
+    def take(self) -> Iterator[Span]:
+        """The fetches that have ended since the last call."""
+        for worker, read in enumerate(self._read):
+            row = worker * _ROW
+            pid, done = self._rows[row : row + 2]
+            self._read[worker] = done
+            for number in range(max(read, done - _RING // 2), done):
+                slot = row + 2 + 2 * (number % _RING)
+                start_us, end_us = (
+                    (t + EPOCH_OFFSET_NS) // 1000 for t in self._rows[slot : slot + 2]
+                )
+                name, thread = f"{WORKER_PHASE}::Fetch", (pid, f"worker {worker}")
+                yield WORKER_PHASE, name, start_us, end_us, thread, None, {"worker_id": worker}
+
+
+class DataLoaderTap:
+    """Collects the spans of every DataLoader in the process."""
+
+    def __init__(self) -> None:
+        self._spans: deque[Span] = deque(maxlen=_MAX_SPANS_BETWEEN_STEPS)
+        self._fetches: WeakKeyDictionary[Any, _Fetches] = WeakKeyDictionary()
+        self._patches: list[Patch] = []
+
+    def start(self) -> None:
+        parallel = dataloader._MultiProcessingDataLoaderIter
+        self._patches.append(Patch(dataloader._BaseDataLoaderIter, "__next__", self._timed_next))
+        self._patches.append(Patch(parallel, "__init__", self._timed_start))
+
+    def take(self) -> list[Span]:
+        return take_all(self._spans)
+
+    def stop(self) -> None:
+        while self._patches:
+            self._patches.pop().undo()
+        self._spans.clear()
+
+    def _add(self, phase: str, name: str, start_us: int, iterator: Any) -> None:
+        args = {"num_workers": getattr(iterator, "_num_workers", 0)}
+        self._spans.append((phase, name, start_us, now_us(), this_thread.identity, None, args))
+        with suppress(TypeError):  # A subclass that cannot be hashed has no entry.
+            if fetches := self._fetches.get(iterator):
+                self._spans.extend(fetches.take())
+
+    def _timed_next(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @wraps(original)
+        def timed_next(iterator: Any) -> Any:
+            if is_compiling():
+                return original(iterator)
+            start_us = now_us()
+            try:
+                batch = original(iterator)
+            except StopIteration:
+                self._add(WAIT_PHASE, f"{WAIT_PHASE}::End", start_us, iterator)
+                raise
+            self._add(WAIT_PHASE, f"{WAIT_PHASE}::GetNext", start_us, iterator)
+            return batch
+
+        return timed_next
+
+    def _timed_start(self, original: Callable[..., None]) -> Callable[..., None]:
+        @wraps(original)
+        def timed_start(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            start_us, users_init = now_us(), loader.worker_init_fn
+            with suppress(Exception):  # With no shared memory, the workers go untimed.
+                fetches = _Fetches(loader.num_workers, users_init)
+                self._fetches[iterator] = loader.worker_init_fn = fetches
+            try:
+                original(iterator, loader, *args, **kwargs)
+            finally:
+                if loader.worker_init_fn is not users_init:
+                    loader.worker_init_fn = users_init
+            self._add(START_PHASE, START_PHASE, start_us, iterator)
+
+        return timed_start

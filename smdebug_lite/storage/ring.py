@@ -1,0 +1,65 @@
+"""One reused block of memory, lent out in slices that come back in about the same order."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+_ALIGNMENT = 64
+
+
+@dataclass(slots=True)
+class Lease:
+    """Bytes to copy a tensor into. `release` may be called from any thread."""
+
+    memory: np.ndarray
+    start: int = 0
+    end: int = 0
+    released: bool = False
+
+    def release(self) -> None:
+        """Give the bytes back."""
+        self.released = True
+        self.memory = self.memory[:0].copy()
+
+
+class Ring:
+    """Starts again at the front whenever it is empty, so it touches only the pages it needs."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.touched = 0
+        self._memory: np.ndarray | None = None
+        self._leases: deque[Lease] = deque()
+        self._lock = threading.Lock()
+
+    def use(self, memory: np.ndarray | None) -> None:
+        """Lend from `memory` (pinned, say) from now on, or let go of it. Leases stay valid."""
+        self._memory = memory
+        self.touched = 0 if memory is None else self.capacity
+
+    def take(self, nbytes: int) -> Lease | None:
+        """A slice of this size, or None if there is no room now."""
+        size = max(1, -(-nbytes // _ALIGNMENT)) * _ALIGNMENT
+        with self._lock:
+            leases = self._leases
+            while leases and leases[0].released:
+                leases.popleft()
+            start, limit = 0, self.capacity
+            if leases:
+                oldest, start = leases[0].start, leases[-1].end
+                if start <= oldest:
+                    limit = oldest
+                elif start + size > limit:
+                    start, limit = 0, oldest
+            if start + size > limit:
+                return None
+            if self._memory is None:
+                block = np.empty(self.capacity + _ALIGNMENT, np.uint8)
+                self._memory = block[-block.ctypes.data % _ALIGNMENT :]
+            self.touched = max(self.touched, start + size)
+            leases.append(Lease(self._memory[start : start + nbytes], start, start + size))
+            return leases[-1]

@@ -1,0 +1,174 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+from smdebug_lite.pytorch import modes
+from tests.pytorch.toys import Mlp, assert_saved, batch, sgd, states_without_hook, train
+
+PARAMETERS = ["weights", "biases", "gradients"]
+
+
+@pytest.fixture
+def graphs():
+    """A backend that counts the graphs that it is given, and their runs."""
+
+    class Backend:
+        compiled = runs = 0
+
+        def __call__(self, graph, example_inputs):
+            self.compiled += 1
+
+            def run(*args):
+                self.runs += 1
+                return graph(*args)
+
+            return run
+
+    torch.compiler.reset()
+    counters.clear()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield Backend()
+    assert not counters["graph_break"]
+
+
+def sequential():
+    return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2))
+
+
+@pytest.mark.parametrize("make", [Mlp, sequential])
+@pytest.mark.parametrize(
+    "order", ["register, compile", "compile, register", "register the wrapper", "in place"]
+)
+def test_one_graph_serves_every_step(hooked, finish, graphs, warned, make, order):
+    if order == "in place" and make is sequential:
+        pytest.skip("torch does not compile its own modules in place")
+    model = call = make()
+    expected = states_without_hook(copy.deepcopy(model), 5)
+    hook = hooked(every=2, include_collections=PARAMETERS, include_regex="^(Mlp|Sequential)_out")
+    if order == "register, compile":
+        hook.register_module(model)
+    if order == "in place":
+        model.compile(fullgraph=True, backend=graphs)
+    else:
+        call = torch.compile(model, fullgraph=True, backend=graphs)
+    hook.register_module(call if order == "register the wrapper" else model)
+    train(call, sgd(model), 5)
+    trial = finish(hook)
+    assert (graphs.compiled, graphs.runs, warned) == (1, 5, [])
+    assert trial.steps() == trial.tensor(f"{type(model).__name__}_output_0").steps() == [0, 2, 4]
+    for step in trial.steps():
+        assert_saved(trial, step, expected[step])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_inner_activations_come_from_an_uncompiled_step(hooked, finish, graphs, in_place):
+    model = call = Mlp()
+    expected = states_without_hook(copy.deepcopy(model), 7)
+    hook = hooked(model, every=3)
+    if in_place:
+        model.compile(fullgraph=True, backend=graphs)
+        hook.set_mode(modes.TRAIN)
+    else:
+        call = torch.compile(model, fullgraph=True, backend=graphs)
+    train(call, sgd(model), 7)
+    assert b"smdebug" not in pickle.dumps(model)
+    trial = finish(hook)
+    assert (graphs.compiled, graphs.runs) == (1, 4)
+    assert trial.steps() == [0, 3, 6]
+    assert trial.tensor_names(regex="put_1") == []
+    weight, bias = (torch.tensor(expected[3][f"Mlp_first.{n}"]) for n in ("weight", "bias"))
+    hidden = nn.functional.linear(batch(3), weight, bias)
+    assert_saved(trial, 3, {"first_output_0": hidden, **expected[3]})
+    call(batch(0))
+    assert graphs.runs == 5  # The job's own stance is back.
+
+
+def test_a_submodule_compiled_by_itself(hooked, finish, graphs):
+    inner = Mlp()
+    model = nn.Sequential(torch.compile(inner, fullgraph=True, backend=graphs))
+    hook = hooked(model, every=2)
+    hidden = inner.first(batch(0))
+    train(model, sgd(model), 4)
+    trial = finish(hook)
+    assert (graphs.compiled, graphs.runs) == (1, 2)
+    assert trial.tensor_names(regex="_orig_mod|put_1") == []
+    assert trial.tensor("gradient/Sequential_0.last.bias").steps() == [0, 2]
+    assert_saved(trial, 0, {"0.first_output_0": hidden})
+
+
+@pytest.mark.parametrize("how", ["compiled function", "forward()", "TorchScript"])
+def test_steps_follow_the_optimizer_where_calls_are_unseen(hooked, finish, graphs, warned, how):
+    model, criterion = Mlp(), nn.MSELoss()
+    twin = copy.deepcopy(model)
+    losses = train(twin, sgd(twin), 5)
+    expected = states_without_hook(copy.deepcopy(model), 5)
+    if how == "TorchScript":
+        with pytest.warns((DeprecationWarning, FutureWarning)):
+            model = torch.jit.script(model)
+    hook = hooked(model, every=2, include_collections=PARAMETERS)
+    hook.register_loss(criterion)
+    call = model.forward
+    if how == "compiled function":
+        call = torch.compile(lambda x: model(x), fullgraph=True, backend=graphs)
+    optimizer = sgd(model)
+    for k in range(5):
+        optimizer.zero_grad()
+        criterion(call(batch(k)), torch.zeros(5, 2)).backward()
+        optimizer.step()
+    trial = finish(hook)
+    assert graphs.compiled == (how == "compiled function")
+    assert len(warned) == 1 and "follow the optimizer" in warned[0]
+    saved_losses = trial.tensor("MSELoss_output_0").values()
+    assert saved_losses == pytest.approx({k: losses[k] for k in (0, 2, 4)})
+    for name, value in expected[4].items():
+        assert trial.tensor(name).value(4) == pytest.approx(value, abs=1e-6)
+
+
+def test_a_loss_module_inside_the_compiled_function(hooked, finish, graphs):
+    model, criterion = Mlp(), nn.MSELoss()
+    hook = hooked(model, every=2, include_collections=PARAMETERS)
+    hook.register_loss(criterion)
+    call = torch.compile(lambda x: criterion(model(x), x[:, :2]), fullgraph=True, backend=graphs)
+    optimizer = sgd(model)
+    for k in range(5):
+        hook.mark_step()
+        call(batch(k)).backward()
+        optimizer.step()
+    assert graphs.compiled == 1
+    assert finish(hook).tensor("gradient/Mlp_last.bias").steps() == [0, 2, 4]
+
+
+def test_a_hook_call_inside_a_graph_warns_and_breaks_nothing(hooked, graphs, warned):
+    hook = hooked()
+
+    @torch.compile(fullgraph=True, backend=graphs)
+    def step(x):
+        hook.save_scalar("sum", x.sum())
+        return x * 2
+
+    assert [step(torch.ones(1)).item() for _ in range(3)] == [2, 2, 2]
+    assert len(warned) == 1 and "inside a compiled function" in warned[0]
+
+
+def test_inductor_gives_the_same_weights_with_and_without_the_hook(hooked, finish):
+    torch.compiler.reset()
+    model = Mlp()
+    twin = copy.deepcopy(model)
+    expected = train(torch.compile(twin, fullgraph=True), sgd(twin), 4)
+    hook = hooked(model, every=2, include_collections=PARAMETERS)
+    assert train(torch.compile(model, fullgraph=True), sgd(model), 4) == expected
+    assert all(map(torch.equal, model.parameters(), twin.parameters()))
+    assert finish(hook).tensor("gradient/Mlp_first.weight").steps() == [0, 2]
+
+
+def test_export_of_a_hooked_model_records_no_step(hooked):
+    model = Mlp()
+    expected = model(batch(0))
+    hook = hooked(model)
+    exported = torch.export.export(model, (batch(0),))
+    assert hook.step == -1
+    assert torch.equal(exported.module()(batch(0)), expected)
