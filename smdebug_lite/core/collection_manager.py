@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from smdebug_lite.core.collection import Collection
@@ -85,12 +84,13 @@ class CollectionManager(JsonValue):
     @classmethod
     def load(cls, filename: str | os.PathLike[str]) -> CollectionManager:
         """Read a collections file."""
-        return cls.from_json(Path(filename).read_text(encoding="utf-8-sig"))
+        with open(filename, "rb") as file:
+            return cls.from_json(file.read())
 
     def export(self, out_dir: str | os.PathLike[str], filename: str) -> None:
         """Write `<out_dir>/collections/000000000/<filename>`."""
-        folder = Path(out_dir, COLLECTIONS_FOLDER)
-        folder.mkdir(parents=True, exist_ok=True)
-        growing = folder / f"{filename}.tmp"
-        growing.write_text(self.to_json(), encoding="utf-8")
-        growing.replace(folder / filename)
+        path = os.path.join(out_dir, COLLECTIONS_FOLDER, filename)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(f"{path}.tmp", "w", encoding="utf-8") as file:
+            file.write(self.to_json())
+        os.replace(f"{path}.tmp", path)

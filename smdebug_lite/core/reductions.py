@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from smdebug_lite.core.reduction_config import Reduction
 
 _PREFIX = "smdebug/reductions/"
 _CHUNK = 1 << 17  # Elements: bounds the float64 copies, and keeps them in the processor's cache.
+_SHRINK = 2.0**-80  # Keeps any sum of finite float64 values finite.
+_FACTORS = 512  # So many mantissas, each 0.5 or more, multiply without underflow.
 
 
 def reduction_name(tensor_name: str, reduction: Reduction) -> str:
@@ -36,53 +39,90 @@ def stored_form(value: float, wide: bool) -> np.ndarray:
 
 
 def reduce_array(array: np.ndarray, reduction: Reduction) -> np.ndarray:
-    """One reduction of a non-empty numeric array, as a 0-d array, summed in double precision.
+    """One reduction of a non-empty numeric array, as a 0-d array, computed in double precision.
 
+    For real numbers, no overflow or underflow on the way spoils a result that is itself in range.
     Complex numbers have no order, so `min` and `max` go by their magnitude.
     """
     op, absolute = reduction
     kind = array.dtype.kind
-    absolute = absolute or op in ("l1", "l2") or (kind == "c" and op in ("min", "max"))
+    ordering = op in ("min", "max")
+    absolute = absolute or op in ("l1", "l2") or (kind == "c" and ordering)
+    if kind in "biu" and ordering and not absolute:
+        return np.asarray(getattr(array, op)())
     with np.errstate(all="ignore"):
-        if kind in "biu" and op in ("min", "max") and not absolute:
-            return np.asarray(getattr(array, op)())
-        value = _reduce(array, op, absolute)
+        value = _reduce(array, op, absolute, 1.0)
+        if array.itemsize >= 8 and op in ("sum", "mean", "std") and not np.isfinite(value):
+            value = _reduce(array, op, absolute, _SHRINK) / _SHRINK
     if isinstance(value, complex):
         return np.array(value, np.complex128)
-    return stored_form(float(value), wide=array.dtype.name not in ("float16", "float32"))
+    return stored_form(float(value), wide=kind != "f" or array.itemsize > 4)
 
 
-def _chunks(array: np.ndarray, absolute: bool) -> Iterator[np.ndarray]:
+def _chunks(array: np.ndarray, absolute: bool, scale: float) -> Iterator[np.ndarray]:
     flat = array.reshape(-1)
     wide = np.complex128 if array.dtype.kind == "c" else np.float64
     for start in range(0, flat.size, _CHUNK):
         chunk = flat[start : start + _CHUNK].astype(wide, copy=False)
+        chunk = chunk if scale == 1 else chunk * scale
         yield np.abs(chunk) if absolute else chunk
 
 
-def _reduce(array: np.ndarray, op: str, absolute: bool) -> Any:
-    if op in ("min", "max", "sum", "prod"):
-        combine = getattr(np, op)
-        return combine([combine(chunk) for chunk in _chunks(array, absolute)])
-    if op == "l1":
-        return _reduce(array, "sum", True)
+def _reduce(array: np.ndarray, op: str, absolute: bool, scale: float) -> Any:
+    def chunks() -> Iterator[np.ndarray]:
+        return _chunks(array, absolute, scale)
+
+    if op in ("min", "max"):
+        pick = np.minimum if op == "min" else np.maximum
+        return reduce(pick, map(pick.reduce, chunks()))
+    if op == "prod":
+        return _product(chunks())
+    # The squares of narrower numbers all fit a float64.
+    careful = array.itemsize >= 8
     if op == "l2":
-        return _root_of_squares(array, absolute, 0.0)
-    mean = np.sum([np.sum(chunk / array.size) for chunk in _chunks(array, absolute)])
+        return _root_of_squares(_chunks(array, False, scale), careful)
+    total = sum(chunk.sum() for chunk in chunks())
+    if op in ("sum", "l1"):
+        return total
+    mean = total / array.size
     if op == "mean":
         return mean
-    deviation = _root_of_squares(array, absolute, mean) / math.sqrt(array.size)
-    return deviation if op == "std" else deviation * deviation
+    if careful:  # Takes out the mean's rounding error, so that equal values have no spread at all.
+        mean += sum((chunk - mean).sum() for chunk in chunks()) / array.size
+    spread = _root_of_squares((chunk - mean for chunk in chunks()), careful) / math.sqrt(array.size)
+    if op == "std":
+        return spread
+    # A spread whose computation overflows has a square that does, too.
+    return math.inf if np.isnan(spread) and np.isfinite(array).all() else spread * spread
 
 
-def _root_of_squares(array: np.ndarray, absolute: bool, centre: Any) -> np.float64:
-    """The Euclidean distance from `centre`, scaled so that no square overflows or underflows."""
+def _root_of_squares(chunks: Iterable[np.ndarray], careful: bool) -> np.float64:
+    """The Euclidean norm. `careful` scales it, so that no square overflows or underflows."""
+    if not careful:
+        return np.sqrt(sum(np.einsum("i,i->", chunk, chunk) for chunk in chunks))
     parts = []
-    for chunk in _chunks(array, absolute):
-        distance = np.abs(chunk - centre)
-        scale = distance.max()
+    for chunk in map(np.abs, chunks):
+        scale = chunk.max()
         if 0 < scale < math.inf:
-            distance /= scale
-            scale *= math.sqrt(np.square(distance, out=distance).sum())
+            chunk /= scale
+            scale *= math.sqrt(np.square(chunk, out=chunk).sum())
         parts.append(scale)
     return np.float64(math.nan) if np.isnan(parts).any() else np.hypot.reduce(parts)
+
+
+def _product(chunks: Iterable[np.ndarray]) -> Any:
+    """Mantissas and exponents go apart. Else many large factors and then a zero would give NaN."""
+    mantissa, exponent = 1.0, 0
+    for factors in chunks:
+        if factors.dtype.kind == "c":
+            mantissa *= factors.prod()
+            continue
+        factors = np.append(factors, mantissa)
+        while True:
+            factors, exponents = np.frexp(factors)
+            exponent += int(exponents.sum(dtype=np.int64))
+            if factors.size == 1:
+                break
+            factors = np.multiply.reduceat(factors, np.arange(0, factors.size, _FACTORS))
+        mantissa = factors[0]
+    return np.ldexp(mantissa, max(-9999, min(exponent, 9999))) if exponent else mantissa

@@ -24,6 +24,30 @@ class StepTime(NamedTuple):
     first: float
 
 
+def _forgetting(change: Any) -> Any:
+    def method(self: _StepList, *args: Any) -> Any:
+        self.known = None
+        return change(self, *args)
+
+    return method
+
+
+class _StepList(list[int]):
+    """A list whose `in`, which every training step asks, costs the same however long it is."""
+
+    known: frozenset[int] | None = None
+
+    def __contains__(self, step: object) -> bool:
+        if self.known is None:
+            self.known = frozenset(self)
+        return step in self.known
+
+    append, extend, insert = map(_forgetting, (list.append, list.extend, list.insert))
+    remove, pop, clear = map(_forgetting, (list.remove, list.pop, list.clear))
+    __setitem__, __delitem__ = map(_forgetting, (list.__setitem__, list.__delitem__))
+    __iadd__, __imul__ = map(_forgetting, (list.__iadd__, list.__imul__))
+
+
 class SaveConfigMode(JsonValue):
     """The schedule for one mode.
 
@@ -50,7 +74,9 @@ class SaveConfigMode(JsonValue):
     ) -> None:
         self.start_step = 0 if start_step is None else to_int("start_step", start_step)
         self.end_step = None if end_step is None else to_int("end_step", end_step)
-        self.save_steps = [to_int("save_steps", s) for s in to_list("save_steps", save_steps)]
+        self.save_steps: list[int] = _StepList(
+            to_int("save_steps", step) for step in to_list("save_steps", save_steps)
+        )
         self.start_unix_time = _seconds("start_unix_time", start_unix_time, positive=False)
         self.duration = _seconds("duration", duration)
         self.save_interval_seconds = _seconds("save_interval_seconds", save_interval_seconds)
@@ -96,7 +122,8 @@ class SaveConfigMode(JsonValue):
 
     def to_json_dict(self) -> dict[str, Any]:
         timed = [key for key in TIME_KEYS if getattr(self, key) is not None]
-        return {key: getattr(self, key) for key in (*STEP_KEYS, *timed)}
+        fields = {key: getattr(self, key) for key in (*STEP_KEYS, *timed)}
+        return {**fields, "save_steps": list(self.save_steps)}
 
     @classmethod
     def from_dict(

@@ -71,7 +71,7 @@ def to_list(name: str, value: Any) -> list[Any]:
         return []
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
-    if isinstance(value, numbers.Real):
+    if isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0:
         return [value]
     if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
         return list(value)

@@ -11,7 +11,7 @@ import os
 import re
 from typing import Any
 
-from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugValueError
+from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugTypeError, SMDebugValueError
 
 MAX_CONFIG_BYTES = 1 << 20
 
@@ -24,6 +24,8 @@ _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])", re.DOTALL)
 
 def read_config(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
     """Return the JSON object in the file. `what` names it in errors, as in "hook config"."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise SMDebugTypeError(f"The {what} must be given as a JSON file's path, not {path!r:.80}.")
     where = f"{what} {os.fspath(path)}"
     try:
         with open(os.path.expanduser(path), "rb") as file:

@@ -47,6 +47,8 @@ SMALL_BYTES = 1 << 16
 # A large tensor is checksummed and written in turns of this size, while it is in the cache.
 _TURN_BYTES = 1 << 20
 
+_PADDED_CHARACTERS = 1 << 24
+
 _CONTENT_PATH = (5, 1, 8, 4)  # Event.summary, .value, .tensor, .tensor_content
 
 
@@ -142,6 +144,8 @@ def decode_tensor(tensor: Any, content: memoryview | None = None) -> np.ndarray:
     """A Tensor message as a writable array. Text comes back as str, or as bytes if not UTF-8."""
     shape = tuple([dim.size for dim in tensor.tensor_shape.dim])
     try:
+        if min(shape, default=0) < 0:
+            raise ValueError
         if tensor.dtype in _TEXT_CODES:
             return _decode_text(list(tensor.string_val)).reshape(shape)
         data: Any = bytearray(tensor.tensor_content) if content is None else content
@@ -155,9 +159,13 @@ def decode_tensor(tensor: Any, content: memoryview | None = None) -> np.ndarray:
 
 def _decode_text(items: list[bytes]) -> np.ndarray:
     try:
-        return np.array([item.decode() for item in items], dtype=str)
+        texts = [item.decode() for item in items]
     except UnicodeDecodeError:
         return np.array(items, dtype=object)
+    # NumPy's own text type drops trailing NULs, and pads every item to the longest one's width.
+    padded = len(texts) * max(map(len, texts), default=0)
+    fits = padded <= _PADDED_CHARACTERS and not any(text.endswith("\0") for text in texts)
+    return np.array(texts, dtype=str if fits else object)
 
 
 def decode_step(event: Any, value: Any) -> StepId:

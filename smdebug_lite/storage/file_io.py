@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.core.records import StepId
-from smdebug_lite.core.values import to_int, to_patterns
+from smdebug_lite.core.values import to_float, to_int, to_patterns
 from smdebug_lite.exceptions import (
     DamagedRecord,
     SMDebugFileNotFoundError,
     SMDebugRuntimeError,
+    SMDebugTypeError,
     SMDebugValueError,
 )
 from smdebug_lite.storage import layout, tfrecord
@@ -42,8 +44,11 @@ class FileWriter:
         mode: ModeKeys = ModeKeys.GLOBAL,
         verbose: bool = False,
     ) -> None:
-        if not re.fullmatch(r"[^/\\]+", worker):
-            raise SMDebugValueError(f"worker {worker!r} becomes part of a file name: drop slashes.")
+        if not isinstance(worker, str) or not re.fullmatch(r"[^./\\\0\n][^/\\\0\n]*", worker):
+            raise SMDebugValueError(
+                f"worker becomes part of a file name, so it must be text such as 'worker_0', with "
+                f"no slash and no leading dot, not {worker!r}."
+            )
         step = to_int("step", step)
         self._store = LocalStore(local_path("trial_dir", trial_dir))
         self._worker = worker
@@ -66,16 +71,21 @@ class FileWriter:
         """Add a tensor. The step is filed under the mode and mode step given last."""
         if self._closed:
             raise SMDebugRuntimeError("This FileWriter is closed. Make a new one for a new step.")
-        index = self._file.index
+        if not isinstance(tname, str):
+            raise SMDebugTypeError(
+                f"write_tensor takes the value and then its name, and {tname!r:.80} is no name."
+            )
+        array, index = storable(tdata), self._file.index
+        wall_time = now_us() / 1e6 if timestamp is None else to_float("timestamp", timestamp)
         index.at = StepId(
             index.at.step,
             index.at.mode if mode is None else as_mode(mode),
             index.at.mode_step if mode_step is None else to_int("mode_step", mode_step),
         )
-        wall_time = now_us() / 1e6 if timestamp is None else timestamp
-        self._file.add(tname, storable(tdata), TensorEncoder(index.at, wall_time))
+        self._file.add(tname, array, TensorEncoder(index.at, wall_time))
         if not write_index:
             index.records.pop(tname, None)
+            index.pieces.pop(tname, None)
 
     def flush(self) -> None:
         """Write out buffered records. They stay under a temporary name until `close`."""
@@ -117,39 +127,53 @@ class FileReader:
         self, check: object = True
     ) -> Iterator[tuple[str, int, np.ndarray, ModeKeys, int]]:
         """Yield (name, global step, value, mode, mode step) for each tensor."""
-        for event, value in self._values():
-            if value.HasField("tensor"):
-                at = decode_step(event, value)
-                yield value.tag, at.step, decode_tensor(value.tensor), at.mode, at.mode_step
+
+        def tensor(event: Any, value: Any) -> Any:
+            if not value.HasField("tensor"):
+                return None
+            at = decode_step(event, value)
+            return value.tag, at.step, decode_tensor(value.tensor), at.mode, at.mode_step
+
+        return self._each(tensor)
 
     def read_events(
         self, check: object = True, regex_list: Iterable[str] | None = None
     ) -> Iterator[dict[str, Any]]:
         """Yield `timestamp`, `step`, `name` and `value` for each tensor or scalar that matches."""
         patterns = to_patterns("regex_list", regex_list) or [""]
-        for event, value in self._values():
+
+        def match(event: Any, value: Any) -> dict[str, Any] | None:
             if value.HasField("histo") or not any(re.search(p, value.tag) for p in patterns):
-                continue
+                return None
             is_tensor = value.HasField("tensor")
-            yield {
+            return {
                 "timestamp": event.wall_time,
                 "step": event.step,
                 "name": value.tag,
                 "value": decode_tensor(value.tensor) if is_tensor else value.simple_value,
             }
 
-    def _values(self) -> Iterator[tuple[Any, Any]]:
+        return self._each(match)
+
+    def _each(self, convert: Callable[[Any, Any], Any]) -> Iterator[Any]:
+        """What `convert` makes of each event's summary values, where that is not None."""
         with open(self.fname, "rb") as file:
-            start = 0
+            start, size = 0, os.fstat(file.fileno()).st_size
             try:
                 for record in tfrecord.read_records(file):
                     event = parse_event(bytes(tfrecord.unframe(record, sealed=None)))
-                    yield from ((event, value) for value in event.summary.value)
+                    for value in event.summary.value:
+                        if not isinstance(value.tag, str):
+                            raise DamagedRecord("its name is not UTF-8")
+                        if (converted := convert(event, value)) is not None:
+                            yield converted
                     start += len(record)
             except DamagedRecord as error:
                 raise DamagedRecord(
                     f"The record at byte {start} of {self.fname} is unreadable because {error}."
                 ) from None
+        if start < size:
+            logger.warning(f"{self.fname} is cut off, or still growing, after byte {start}.")
 
     def __enter__(self) -> FileReader:
         return self

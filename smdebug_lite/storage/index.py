@@ -99,10 +99,10 @@ class StepIndex:
             records = content.get("tensor_payload") or ()
             index.records = dict(zip(map(_name_of, records), map(_extent_of, records), strict=True))
             for entry in content.get("shape_payload") or ():
-                index.shapes[entry["originalname"]] = tuple(entry["shape"])
+                index.shapes[entry["originalname"]] = _shape(entry)
             for entry in content.get("piece_payload") or ():
                 extents = [(start, length) for start, length in entry["extents"]]
-                index.pieces[entry["tensorname"]] = (tuple(entry["shape"]), extents)
+                index.pieces[entry["tensorname"]] = (_shape(entry), extents)
             index.mirrors = list(meta.get("mirrors", ()))
             index.mirrors_only = bool(meta.get("mirrors_only"))
             index.marks = list(meta.get("marks", ()))
@@ -149,6 +149,13 @@ def check_format(version: int) -> None:
             f"This run has format version {version}, and this smdebug_lite reads up to "
             f"{FORMAT_VERSION}. Upgrade smdebug_lite."
         )
+
+
+def _shape(entry: dict[str, Any]) -> tuple[int, ...]:
+    shape = tuple(entry["shape"])
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"{shape!r:.80} is not a shape")
+    return shape
 
 
 def _check_inside_run(key: str | None) -> None:

@@ -6,7 +6,6 @@ A segment is a TFRecord file. Each record holds a block of one series: a line of
 
 from __future__ import annotations
 
-import io
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,13 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import Scalar
-from smdebug_lite.exceptions import DamagedRecord
+from smdebug_lite.exceptions import DamagedRecord, SMDebugValueError
 from smdebug_lite.storage import layout, tfrecord
 from smdebug_lite.storage.events import DTYPE_CODES
 from smdebug_lite.storage.store import LocalStore
 
 SEGMENT_BYTES = 8 << 20
+
+_BLOCK_START = b'{"name": '
+_MODE_NUMBERS = bytes(mode.value for mode in ModeKeys)
 
 
 @cache
@@ -50,8 +53,13 @@ class SeriesWriter:
         self.pending = 0
 
     def add(self, scalar: Scalar) -> None:
-        """Hold a value until the next `flush`."""
+        """Hold a value until the next `flush`. One that no row can hold is refused here, alone."""
         name, value, at, time_us = scalar
+        if value.dtype.kind not in "biufc" or not abs(time_us) < 1 << 63:
+            raise SMDebugValueError(
+                f"{name!r} needs a number and a timestamp in Unix seconds, "
+                f"not {value!r:.80} at {time_us / 1e6}."
+            )
         blocks = self._blocks[name]
         if not blocks or blocks[-1][0] != value.dtype:
             blocks.append((value.dtype, []))
@@ -108,19 +116,33 @@ class SeriesReader:
                 key = f"{layout.SERIES}/{file_name}"
                 try:
                     yield from self._new_in_segment(key, parsed[1])
-                except (OSError, DamagedRecord) as error:
+                except OSError as error:
                     self._on_damage(key, str(error))
 
     def _new_in_segment(self, key: str, worker: str) -> Iterator[Block]:
         start = self._read_up_to.setdefault(key, 0)
         if self._store.size(key) <= start:
             return
-        for record in tfrecord.read_records(io.BytesIO(self._store.read(key, start))):
-            self._read_up_to[key] += len(record)
+        data, position = self._store.read(key, start), 0
+        while len(data) - position >= tfrecord.HEADER_BYTES:
+            # Where a damaged header leaves the length unknown, the next block is found by its text.
+            end = None
             try:
-                yield _parse_block(worker, bytes(tfrecord.unframe(record, sealed=True)))
+                head = data[position : position + tfrecord.HEADER_BYTES]
+                end = position + len(head) + tfrecord.payload_length(head) + tfrecord.FOOTER_BYTES
+                if end > len(data):
+                    return  # It is still being written, or its writer was killed.
+                block = _parse_block(worker, bytes(tfrecord.unframe(data[position:end], True)))
             except DamagedRecord as error:
-                self._on_damage(key, str(error))
+                self._on_damage(key, f"at byte {start + position}, {error}")
+                block = None
+            if end is None:
+                end = data.find(_BLOCK_START, position + len(head) + 1) - len(head)
+                if end < 0:
+                    return
+            position, self._read_up_to[key] = end, start + end
+            if block:
+                yield block
 
 
 def _parse_block(worker: str, payload: bytes) -> Block:
@@ -128,7 +150,9 @@ def _parse_block(worker: str, payload: bytes) -> Block:
     try:
         head = json.loads(line)
         if isinstance(head["name"], str) and head["dtype"] in DTYPE_CODES:
-            return Block(worker, head["name"], np.frombuffer(rows, row_type(head["dtype"])))
+            block = Block(worker, head["name"], np.frombuffer(rows, row_type(head["dtype"])))
+            if not block.rows["mode"].tobytes().translate(None, _MODE_NUMBERS):
+                return block
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
     raise DamagedRecord("it is not a block of a series")

@@ -21,6 +21,7 @@ from smdebug_lite.exceptions import DamagedRecord
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
 SMDEBUG_FOOTER = 0x062DC0B3
+SEALED_CRC = extend(0, b"0x12345678")  # That footer before masking.
 
 SEAL_TAG = b"\xfd\x07"  # Field 127, fixed32.
 SEAL_BYTES = 6

@@ -12,20 +12,27 @@ from smdebug_lite.exceptions import SMDebugFileNotFoundError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.store import LocalStore
 
-_SIGNS_OF_A_RUN = (layout.RUN_FILE, layout.COLLECTIONS, f"{layout.INDEX}/{0:09}", layout.END_MARKER)
+_SIGNS_OF_A_RUN = (
+    layout.RUN_FILE,
+    layout.ATTEMPTS,
+    layout.COLLECTIONS,
+    f"{layout.INDEX}/{0:09}",
+    layout.END_MARKER,
+)
+_PROFILER_FOLDERS = ("framework", "system")
 _SEARCHED_FOLDERS = 500  # Keeps the error prompt in a home folder or on a network disk.
 _SHOWN = 3
 
 
-def is_run(path: str) -> bool:
+def _is_run(path: str) -> bool:
     """Whether a hook, ours or smdebug's, has begun to write in this folder."""
     return any(map(LocalStore(path).exists, _SIGNS_OF_A_RUN))
 
 
-def require_run(path: str, wait: float) -> None:
+def require_run(path: str, wait: float, profiler: bool = False) -> None:
     """Return once `path` holds a run; raise if it still does not after `wait` seconds."""
     deadline = time.monotonic() + wait
-    while not is_run(path):
+    while not (_is_profiled(path) if profiler else _is_run(path)):
         if time.monotonic() >= deadline:
             later = "If its job has yet to start, create_trial(path, wait=60) waits for it."
             advice = f"Waited {wait:g} s for it." if wait else later
@@ -33,20 +40,28 @@ def require_run(path: str, wait: float) -> None:
         time.sleep(0.05)
 
 
+def _is_profiled(path: str) -> bool:
+    return any(map(LocalStore(path).exists, _PROFILER_FOLDERS))
+
+
 def _explain(path: str) -> str:
     existing = path
     while not os.path.isdir(existing) and existing != os.path.dirname(existing):
         existing = os.path.dirname(existing)
+    if not os.access(existing, os.X_OK):
+        return f"this user may not enter {existing}."
     if existing == path:
-        cause = "the folder holds no recorded tensors."
+        cause = "nothing was recorded in this folder."
     else:
         cause = "it is a file, not a folder." if os.path.exists(path) else "no such folder."
-    if any(os.path.isdir(os.path.join(path, part)) for part in ("framework", "system")):
-        return f"{cause} For its profiler data, use create_trial(path, profiler=True)."
-    if os.path.exists(path) and (around := next(filter(is_run, _parents(path)), None)):
+    if _is_profiled(path):
+        return "it holds profiler data alone, which create_trial(path, profiler=True) opens."
+    if _is_run(path):
+        return "it holds tensors, but no profiler data."
+    if os.path.exists(path) and (around := next(filter(_is_run, _parents(path)), None)):
         return f"{cause} It lies inside the run {around}."
     folders = list(islice(_folders_below(existing), _SEARCHED_FOLDERS))
-    if runs := list(filter(is_run, folders)):
+    if runs := list(filter(_is_run, folders)):
         return f"{cause} Closest runs: {_most_alike(path, runs, existing, cutoff=0)}."
     alike = _most_alike(path, folders[1:], existing, cutoff=0.6)
     return f"{cause} Closest folders: {alike}." if alike else cause
@@ -63,7 +78,7 @@ def _folders_below(top: str) -> Iterator[str]:
     while queue:
         folder, depth = queue.popleft()
         yield folder
-        if depth < 3 and not is_run(folder):
+        if depth < 3 and not _is_run(folder):
             try:
                 with os.scandir(folder) as entries:
                     visible = (e for e in islice(entries, 10_000) if not e.name.startswith("."))

@@ -50,7 +50,7 @@ class Job:
         if not look_now and time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + _LOOK_FOR_PROCESSES_SECONDS
-        latest = {attempt.worker: attempt for attempt in read_attempts(self._store)}.values()
+        latest = {str(attempt.worker): attempt for attempt in read_attempts(self._store)}.values()
         if not latest or any(attempt.is_running() is not False for attempt in latest):
             return False
         ends = [attempt.end_us for attempt in latest if isinstance(attempt.end_us, int)]

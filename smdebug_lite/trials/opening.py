@@ -39,7 +39,7 @@ def create_trial(
     cache: bool = False,
     *,
     wait: float = 0,
-) -> LocalTrial | ProfilerTrial | Any: ...
+) -> Any: ...
 
 
 def create_trial(
@@ -61,7 +61,7 @@ def create_trial(
     folder = local_path("path", path)
     name = name or os.path.basename(folder)
     if wait := to_float("wait", wait):
-        require_run(folder, wait)
+        require_run(folder, wait, profiler)
     if profiler:
         from smdebug_lite.profiler.trial import ProfilerTrial
 

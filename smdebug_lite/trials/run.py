@@ -12,6 +12,7 @@ from smdebug_lite.core.records import StepId
 from smdebug_lite.exceptions import (
     DamagedRecord,
     MissingCollectionFiles,
+    SMDebugNotImplementedError,
     SMDebugTypeError,
     StepUnavailable,
 )
@@ -44,6 +45,8 @@ class Run:
         self._kept = kept
         self._reached: dict[str, int] = {}  # Each worker's last global step with an index file.
         self._damaged: dict[str, str] = {}
+        self._scalar_steps: dict[tuple[str, ModeKeys], tuple[list[int], list[int]]] = {}
+        self._refusal: SMDebugNotImplementedError | None = None
         self._indexes = IndexWatcher(store)
         self._series = SeriesReader(store, self._warn_of_damage)
         version = read_format_version(store)
@@ -58,16 +61,23 @@ class Run:
 
     def refresh(self, thoroughly: bool = True) -> None:
         """Take in new files. `thoroughly` also looks at once whether the job's processes live."""
+        if self._refusal:  # What came with that file was passed over, so no answer would be whole.
+            raise self._refusal
         # Asked first: whatever an ended job wrote is there for the listings that follow.
         ended = self.job.has_ended(thoroughly)
         self.job.refresh()
-        for step, worker, key in self._indexes.new_files(ended, self.complete_up_to):
+        # An ended job may have been resumed since, and then any step may come.
+        passed = -1 if self.ended else self.complete_up_to
+        for step, worker, key in self._indexes.new_files(ended, passed):
             self._reached[worker] = max(step, self._reached.get(worker, -1))
             if step in self._kept:
                 try:
                     self.table.add(self.store.read(key), step, worker)
                 except (OSError, DamagedRecord) as error:
                     self._warn_of_damage(key, str(error))
+                except SMDebugNotImplementedError as error:
+                    self._refusal = error
+                    raise
         self._take_in_scalars()
         reached = sorted(self._reached.values(), reverse=True)[self.job.num_workers - 1 :]
         self.complete_up_to = NO_END if ended else reached[0] if reached else -1
@@ -84,8 +94,22 @@ class Run:
 
     def last_complete_step(self) -> int:
         """The last saved global step that is complete, or -1."""
-        count = bisect_right(self.table.ordered, self.complete_up_to)
-        return self.table.ordered[count - 1] if count else -1
+        steps = self.table.ordered[ModeKeys.GLOBAL]
+        count = bisect_right(steps, self.complete_up_to)
+        return steps[count - 1] if count else -1
+
+    def steps(self, mode: ModeKeys, incomplete: bool, name: str | None = None) -> list[int]:
+        """The saved steps, or those of one tensor or scalar. The list is not the caller's."""
+        saved = self.table.steps(mode, NO_END if incomplete else self.complete_up_to, name)
+        if name not in self.scalars:
+            return saved
+        based_on, steps = self._scalar_steps.get((name, mode), (None, saved))
+        if based_on is not saved:
+            steps = sorted(
+                set(saved).union(*(s.positions(mode) for s in self.scalars[name].values()))
+            )
+            self._scalar_steps[name, mode] = saved, steps
+        return steps
 
     def all_series(self) -> Iterator[Series]:
         """Each worker's series of each scalar."""
@@ -115,14 +139,14 @@ class Run:
             for key in (layout.index_file(step, worker) for worker in self._reached):
                 if key in self._damaged:
                     return StepUnavailable(step, mode, f" {self._damaged[key]}")
-        return StepUnavailable(step, mode, nearest(step, self.table.steps(mode, NO_END)))
+        return StepUnavailable(step, mode, nearest(step, self.table.ordered[mode]))
 
     def _passed(self, mode: ModeKeys) -> int:
         """The last step of `mode` that every worker is known to be done with."""
         if mode is ModeKeys.GLOBAL:
             return self.complete_up_to
-        for mode_step, step in reversed(self.table.global_steps.get(mode, {}).items()):
-            if step <= self.complete_up_to:
+        for mode_step in reversed(self.table.ordered[mode]):
+            if self.table.global_steps[mode][mode_step] <= self.complete_up_to:
                 return mode_step
         return -1
 
@@ -136,6 +160,7 @@ class Run:
                     by_worker = dict(sorted({**by_worker, worker: Series()}.items()))
                     self.scalars[name] = by_worker
                 by_worker[worker].add(rows)
+                self._scalar_steps.clear()
 
     def _check_collections(self, strictly: bool) -> None:
         found, wanted = len(self.job.workers), self.job.num_workers

@@ -21,6 +21,7 @@ class Series:
     """Grows by one block at a time. Look-up tables are made only once they are asked for."""
 
     def __init__(self) -> None:
+        self.modes: set[ModeKeys] = set()
         self._blocks: list[np.ndarray] = []
         self._starts: list[int] = []
         self._count = 0
@@ -35,6 +36,7 @@ class Series:
             self._blocks.append(rows)
             self._starts.append(self._count)
         self._count += len(rows)
+        self.modes.update(map(ModeKeys, set(rows["mode"].tobytes())))
 
     def positions(self, mode: ModeKeys) -> dict[int, int]:
         """For each step of `mode`, the position of its last value."""
@@ -63,10 +65,6 @@ class Series:
         for rows in self._blocks:
             for number in _of_mode(rows, mode).tolist():
                 yield _row(rows, number)
-
-    def modes(self) -> set[ModeKeys]:
-        """The modes that have a value."""
-        return {ModeKeys(m) for rows in self._blocks for m in np.unique(rows["mode"]).tolist()}
 
 
 def _of_mode(rows: np.ndarray, mode: ModeKeys) -> np.ndarray:

@@ -69,11 +69,12 @@ class StepTable:
     def __init__(self) -> None:
         self.parts: dict[int, dict[str, Part]] = {}  # By global step, then by worker in sort order.
         self.places: dict[int, StepId] = {}
-        self.ordered: list[int] = []
+        self.ordered: dict[ModeKeys, list[int]] = {mode: [] for mode in ModeKeys}
         self.listed_in: dict[str, list[Names]] = {}  # By tensor name.
         # For each mode but GLOBAL, the global step of each mode step: the latest, if it repeats.
         self.global_steps: dict[ModeKeys, dict[int, int]] = {}
         self._names: dict[object, Names] = {}
+        self._answers: dict[object, list[int]] = {}
         self._payloads: dict[object, Any] = {}
         self._payload_bytes = 0
 
@@ -103,24 +104,30 @@ class StepTable:
         return self.global_steps.get(mode, {}).get(step)
 
     def steps(self, mode: ModeKeys, up_to: int, name: str | None = None) -> list[int]:
-        """The saved steps of `mode` up to a global step; with `name`, those that list it."""
-        if name is None:
-            chosen = self.ordered
-        else:
-            chosen = sorted({step for n in self.listed_in.get(name, ()) for step in n.steps})
-        chosen = chosen[: bisect_right(chosen, up_to)]
-        if mode is ModeKeys.GLOBAL:
-            return chosen
-        latest = self.global_steps.get(mode, {})
-        places = map(self.places.__getitem__, chosen)
-        return sorted(at.mode_step for at in places if latest.get(at.mode_step) == at.step)
+        """The saved steps of `mode` up to a global step; with `name`, those that list it.
+
+        The list is shared with later callers, and with all tensors that are saved together.
+        """
+        listings = None if name is None else tuple(self.listed_in.get(name, ()))
+        steps = self.ordered[ModeKeys.GLOBAL]
+        key = (mode, bisect_right(steps, up_to), listings)
+        if key not in self._answers:
+            if listings is not None:
+                steps = sorted({step for names in listings for step in names.steps})
+            steps = steps[: bisect_right(steps, up_to)]
+            if mode is not ModeKeys.GLOBAL:
+                latest = self.global_steps.get(mode, {})
+                places = map(self.places.__getitem__, steps)
+                steps = sorted(at.mode_step for at in places if latest.get(at.mode_step) == at.step)
+            self._answers[key] = steps
+        return self._answers[key]
 
     def _contents(self, index: StepIndex) -> tuple[Any, ...]:
         try:
             extents = array("q", chain.from_iterable(index.records.values()))
         except (TypeError, OverflowError):
             raise DamagedRecord("an offset or a length in it is not a whole number") from None
-        key = tuple(map(tuple, (index.records, index.shapes, index.pieces, index.mirrors)))
+        key = (tuple(index.records), tuple(index.shapes), tuple(index.pieces), *index.mirrors)
         if (names := self._names.get(key)) is None:
             names = self._names[key] = Names(index)
             for tensor in names.tensors:
@@ -129,13 +136,16 @@ class StepTable:
 
     def _file(self, part: Part, worker: str) -> None:
         step, mode, mode_step = part.at
+        self._answers.clear()
         if part.names.steps[-1:] != [step]:
             part.names.steps.append(step)
         if step in self.parts:
             self.parts[step] = dict(sorted({**self.parts[step], worker: part}.items()))
             return
         self.parts[step], self.places[step] = {worker: part}, part.at
-        insort(self.ordered, step)
+        insort(self.ordered[ModeKeys.GLOBAL], step)
         if mode is not ModeKeys.GLOBAL:
             latest = self.global_steps.setdefault(mode, {})
+            if mode_step not in latest:
+                insort(self.ordered[mode], mode_step)
             latest[mode_step] = max(step, latest.get(mode_step, step))

@@ -26,7 +26,7 @@ from smdebug_lite.exceptions import (
     StepUnavailable,
     TensorUnavailableForStep,
 )
-from smdebug_lite.trials.run import NO_END, Run, nearest, step_number
+from smdebug_lite.trials.run import Run, nearest, step_number
 from smdebug_lite.trials.steps import Part, StepState
 
 GLOBAL = ModeKeys.GLOBAL
@@ -59,11 +59,12 @@ class Tensor:
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         """The steps at which anything of this tensor was saved, in order."""
         self._run.maybe_refresh()
-        return self._steps(as_mode(mode), show_incomplete_steps)
+        return list(self._run.steps(as_mode(mode), show_incomplete_steps, self.name))
 
     def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
         """The last `n` of its steps, or all, up to and including `step`."""
-        steps = self.steps(mode)
+        self._run.maybe_refresh()
+        steps = self._run.steps(as_mode(mode), False, self.name)
         end = bisect_right(steps, step_number("step", step))
         return steps[0 if n is None else max(end - to_int("n", n), 0) : end]
 
@@ -84,7 +85,7 @@ class Tensor:
             return source
         if not source.has_value(self.name):
             raise self._not_raw(TensorUnavailableForStep, step_num, mode, source)
-        return self._read(source, self.name)[0]
+        return self._read(source, self.name)
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, np.ndarray]:
         """Its value at each step that has one."""
@@ -96,7 +97,7 @@ class Tensor:
             if isinstance(source, np.ndarray):
                 values[step] = source
             elif source and source.has_value(self.name):
-                values[step] = self._read(source, self.name)[0]
+                values[step] = self._read(source, self.name)
             elif source:
                 lacking = lacking or self._not_raw(TensorUnavailableForStep, step, mode, source)
         if lacking and not values:
@@ -124,7 +125,7 @@ class Tensor:
         points = []
         for part in own:
             if part.has_value(self.name):
-                value, timestamp = self._read(part, self.name)
+                value, timestamp = self._read_with_time(part, self.name)
                 points.append(Point(*part.at, timestamp, value))
         if own and not points:
             raise self._not_raw(TensorUnavailableForStep, own[0].at.step, GLOBAL, own[0])
@@ -145,7 +146,7 @@ class Tensor:
             return source.pieces[self.name][0]
         if not source.has_value(self.name):
             raise self._not_raw(ShapeUnavailableForStep, step_num, mode, source)
-        return self._read(source, self.name)[0].shape
+        return self._read(source, self.name).shape
 
     def reduction_values(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
@@ -155,7 +156,7 @@ class Tensor:
         if not isinstance(source, Part):
             return {}
         stored = source.names.reductions.get(self.name, {})
-        return {reduction: self._read(source, record)[0] for reduction, record in stored.items()}
+        return {reduction: self._read(source, record) for reduction, record in stored.items()}
 
     def reduction_value(
         self,
@@ -175,19 +176,12 @@ class Tensor:
             # A norm is the same with or without the signs.
             for absolute in (bool(abs), not abs) if op in ALLOWED_NORMS else (bool(abs),):
                 if record := stored.get((op, absolute)):
-                    return self._read(source, record)[0]
+                    return self._read(source, record)
         value = self.value(step_num, mode, worker)
         if not value.size or value.dtype.kind not in "biufc":
             kind = "text" if value.size else "empty"
             raise SMDebugValueError(f"{self.name!r} is {kind} at step {step_num}: it has no {op}.")
         return reduce_array(value, (op, bool(abs)))[()]
-
-    def _steps(self, mode: ModeKeys, incomplete: bool) -> list[int]:
-        run = self._run
-        steps = run.table.steps(mode, NO_END if incomplete else run.complete_up_to, self.name)
-        if series := run.scalars.get(self.name):
-            return sorted(set(steps).union(*(one.positions(mode) for one in series.values())))
-        return steps
 
     def _find(
         self,
@@ -224,18 +218,32 @@ class Tensor:
                     return part
         return None
 
-    def _read(self, part: Part, record: str) -> tuple[np.ndarray, float]:
+    def _read(self, part: Part, record: str) -> np.ndarray:
+        place, extents = part.names.records.get(record), part.extents
+        if place is None:
+            return self._read_with_time(part, record)[0]
+        try:
+            return self._run.reader.read(
+                part.event_file, record, extents[place], extents[place + 1], part.sealed
+            )
+        except DamagedRecord as error:
+            raise self._damaged(part, record, error) from None
+
+    def _read_with_time(self, part: Part, record: str) -> tuple[np.ndarray, float]:
         reader, place = self._run.reader, part.names.records.get(record)
         try:
             if place is None:
                 return reader.read_pieces(part.event_file, record, *part.pieces[record])
-            extent = part.extents[place], part.extents[place + 1]
-            return reader.read(part.event_file, record, extent, part.sealed)
+            start, length = part.extents[place : place + 2]
+            return reader.read_with_time(part.event_file, record, start, length, part.sealed)
         except DamagedRecord as error:
-            raise DamagedRecord(
-                f"Cannot read {record!r} at step {part.at.step} from "
-                f"{self._run.store.path(part.event_file)} because {error}."
-            ) from None
+            raise self._damaged(part, record, error) from None
+
+    def _damaged(self, part: Part, record: str, why: DamagedRecord) -> DamagedRecord:
+        path = self._run.store.path(part.event_file)
+        return DamagedRecord(
+            f"Cannot read {record!r} at step {part.at.step} from {path} because {why}."
+        )
 
     def _why_not(
         self, step: int, mode: ModeKeys, worker: str | None, missing: type[TensorUnavailableForStep]
@@ -246,7 +254,7 @@ class Tensor:
         series = (
             one for owner, one in run.scalars.get(self.name, {}).items() if worker in (None, owner)
         )
-        passed = any(step < max(one.positions(mode), default=-1) for one in series)
+        passed = any(step < next(reversed(one.positions(mode)), -1) for one in series)
         if state is StepState.NOT_YET_AVAILABLE and not passed:
             return StepNotYetAvailable(step, mode)
         if state is not StepState.AVAILABLE:
@@ -258,7 +266,7 @@ class Tensor:
         return missing(self.name, step, mode, self._nearest(step, mode))
 
     def _nearest(self, step: int, mode: ModeKeys) -> str:
-        return nearest(step, self._steps(mode, incomplete=True))
+        return nearest(step, self._run.steps(mode, True, self.name))
 
     def _check_worker(self, worker: str | None) -> None:
         if worker is not None and worker not in (workers := self._run.workers()):

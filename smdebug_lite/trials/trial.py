@@ -50,7 +50,7 @@ class Trial:
         run = self._run
         return (
             f"<{type(self).__name__} {self.path}: {len(run.tensor_names())} tensors, "
-            f"{len(run.table.ordered)} saved steps, {'ended' if run.ended else 'not ended'}>"
+            f"{len(run.table.parts)} saved steps, {'ended' if run.ended else 'not ended'}>"
         )
 
     @property
@@ -142,13 +142,12 @@ class Trial:
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         """The saved steps, in order. A step is complete once every worker has passed it."""
         self.maybe_refresh()
-        up_to = NO_END if show_incomplete_steps else self._run.complete_up_to
-        return self._run.table.steps(as_mode(mode), up_to)
+        return list(self._run.steps(as_mode(mode), show_incomplete_steps))
 
     def modes(self) -> list[ModeKeys]:
         """The modes in which anything was saved. Never GLOBAL."""
         self.maybe_refresh()
-        used = set(self._run.table.global_steps).union(*(s.modes() for s in self._run.all_series()))
+        used = set(self._run.table.global_steps).union(*(s.modes for s in self._run.all_series()))
         return [mode for mode in ModeKeys if mode in used and mode is not GLOBAL]
 
     def mode(self, global_step: int) -> ModeKeys | None:
@@ -207,7 +206,8 @@ class Trial:
         deadline = time.monotonic() + (NO_END if timeout is None else to_float("timeout", timeout))
         listed = required_steps if isinstance(required_steps, Iterable) else [required_steps]
         for step in [step_number("Each of required_steps", step) for step in listed]:
-            if run.state(step, mode) is StepState.NOT_YET_AVAILABLE:
+            ahead = step > self._last_saved(mode)
+            if ahead or run.state(step, mode) is StepState.NOT_YET_AVAILABLE:
                 run.refresh()
             pause = _FIRST_PAUSE_SECONDS
             while run.state(step, mode) is StepState.NOT_YET_AVAILABLE:
@@ -217,10 +217,12 @@ class Trial:
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
                 run.refresh()
             if run.state(step, mode) is StepState.UNAVAILABLE:
-                last = max(run.table.steps(mode, NO_END), default=-1)
-                if run.ended and step > last:
+                if run.ended and step > (last := self._last_saved(mode)):
                     raise NoMoreData(step, mode, last)
                 raise run.unavailable(step, mode)
+
+    def _last_saved(self, mode: ModeKeys) -> int:
+        return next(reversed(self._run.table.ordered[mode]), -1)
 
     def _holds(self, tname: str) -> bool:
         return tname in self._run.table.listed_in or tname in self._run.scalars
