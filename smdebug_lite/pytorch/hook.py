@@ -33,6 +33,8 @@ from smdebug_lite.pytorch.models import INPUT, OUTPUT, Models, Selection
 from smdebug_lite.pytorch.optimizers import UpdateWatch
 from smdebug_lite.pytorch.pace import Pace
 from smdebug_lite.pytorch.phases import Phases
+from smdebug_lite.pytorch.profiling import TorchTracer
+from smdebug_lite.pytorch.profiling_loader import DataLoaderTap
 
 _NO_TRAINING = (ModeKeys.EVAL, ModeKeys.PREDICT)
 
@@ -73,6 +75,7 @@ class Hook(base.BaseHook):
         loss = _checked_module("register_loss", loss_module)
         if self._is_active() and loss not in self._losses:
             self._losses[loss] = type(compiled.unwrap(loss)).__name__
+            self._unheard_losses.add(self._losses[loss])
             self._module_requests = -1
             self._loss_hooks.remove()
             self._listen_to_losses(True)
@@ -126,6 +129,8 @@ class Hook(base.BaseHook):
         self._calls: list[ModelCalls] = []
         self._losses: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._loss_hooks = Attachments(self._faults)
+        # These may run inside a graph, which would be compiled again if their hook came and went.
+        self._unheard_losses: set[str] = set()
         self._process_hooks: list[Any] = []
         self._uncompiled = compiled.Uncompiled()
         self._backward = BackwardWatch(self._on_backward, self._faults)
@@ -140,6 +145,7 @@ class Hook(base.BaseHook):
             self._activations = Activations(self._recorder)
         if self._profiler:
             self._phases = Phases(self._profiler, self._faults)
+            self._profiler.attach("pytorch", TorchTracer(), DataLoaderTap())
 
     def _worker(self) -> Worker:
         distributed = torch.distributed
@@ -250,7 +256,7 @@ class Hook(base.BaseHook):
         self._uncompiled.end()
         selection = self._selection = self._models.select(step.plan) if step else None
         self._activations.begin(step, None if self._pace.blind else selection)
-        self._listen_to_losses(step is not None or self._pace.blind)
+        self._listen_to_losses(bool(step or self._pace.blind or self._unheard_losses))
         while self._early_values:
             self._activations.save(*self._early_values.popitem())
         if step and selection:
@@ -292,6 +298,7 @@ class Hook(base.BaseHook):
                 self._uncompiled.end()
 
     def _on_loss(self, name: str, args: Any, kwargs: Any, output: Any) -> None:
+        self._unheard_losses.discard(name)
         self._on_value(name + OUTPUT, tensors_in(output))
         if self._selection and self._activations:
             self._activations.save_inputs(name, args, kwargs)

@@ -32,7 +32,9 @@ class Slot(NamedTuple):
     def parameter(self) -> nn.Parameter | None:
         """The parameter that is there now."""
         module = self.module()
-        return None if module is None else module._parameters.get(self.attribute)
+        if module is None or self.attribute not in module._parameters:
+            return None
+        return module._parameters[self.attribute]
 
 
 class Tap(NamedTuple):

@@ -11,6 +11,7 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
 from smdebug_lite.storage.histogram import histogram
+from smdebug_lite.storage.proto import event_class
 from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.storage.tensorboard import TensorBoardFile
 
@@ -29,6 +30,10 @@ class Exports:
         self._metrics = LocalStore(metrics_dir) if metrics_dir else None
         self._lines: list[str] = []
         self._faults = faults
+        if tensorboard_dir:
+            # Imports protobuf now. In the writer's thread that could coincide with a fork or with
+            # Python's exit, where it changes the exit status of an interrupted script.
+            event_class()
 
     def add_curve(self, tag: str, value: np.generic | np.ndarray, at: StepId, time_us: int) -> None:
         """Add a point for TensorBoard."""

@@ -132,7 +132,12 @@ def test_only_the_model_keeps_a_hook_while_nothing_is_due(hooked):
     hook = hooked(model, every=3)
     hook.register_loss(criterion)
     counts = []
-    train(model, sgd(model), 4, lambda k: counts.append(hooks_on(model) + hooks_on(criterion)))
+    train(
+        lambda x: criterion(model(x), x[:, :2]),
+        sgd(model),
+        4,
+        lambda k: counts.append(hooks_on(model) + hooks_on(criterion)),
+    )
     assert counts == [9, 1, 1, 9]
     hook.close()
     assert hooks_on(model) + hooks_on(criterion) == 0
