@@ -22,6 +22,24 @@ ALIASES: dict[str, dict[str, str]] = {
     "core.reader": {"storage.file_io": "FileReader"},
     "core.tensor": {"trials": "StepState Tensor"},
     "core.writer": {"storage.file_io": "FileWriter"},
+    "profiler.algorithm_metrics_reader": {"profiler": "LocalAlgorithmMetricsReader"},
+    "profiler.analysis": {},
+    "profiler.analysis.python_profile_analysis": {
+        "profiler.python_profile_analysis": "cProfileAnalysis PyinstrumentAnalysis"
+    },
+    "profiler.analysis.utils": {},
+    "profiler.analysis.utils.merge_timelines": {
+        "profiler.merge_timelines": "MergedTimeline MergeUnit"
+    },
+    "profiler.analysis.utils.profiler_data_to_pandas": {
+        "profiler.profiler_data_to_pandas": "PandasFrame"
+    },
+    "profiler.analysis.utils.python_profile_analysis_utils": {
+        "profiler.python_profile_analysis": "Metrics"
+    },
+    "profiler.system_metrics_reader": {"profiler": "LocalSystemMetricsReader"},
+    "profiler.system_profiler_file_parser": {"profiler": "ProfilerSystemEvents"},
+    "profiler.tf_profiler_parser": {"profiler": "SMProfilerEvents TensorboardProfilerEvents"},
     "pytorch.singleton_utils": {"pytorch": "get_hook set_hook del_hook"},
 }
 

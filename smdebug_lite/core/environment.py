@@ -35,6 +35,9 @@ DEFAULT_RESOURCE_CONFIG = "/opt/ml/input/config/resourceconfig.json"
 # The GPUs that the job may use, by index or UUID. The profiler samples no others.
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
+# Read by torch.profiler. Detailed profiling sets it, if it is unset, to keep that quiet.
+KINETO_LOG_LEVEL = "KINETO_LOG_LEVEL"
+
 # Set by torchrun and similar launchers; read before torch.distributed is initialised.
 RANK = "RANK"
 WORLD_SIZE = "WORLD_SIZE"

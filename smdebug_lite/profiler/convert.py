@@ -131,13 +131,14 @@ def _write_for_tensorboard(job: Job, operators: list[Track]) -> None:
     for track in operators:
         shift_us = job.start_us - base_us
         track.slices[:] = [(s[0], s[1] + shift_us, s[2], s[3]) for s in track.slices]
-    readings = readings_over(LocalSystemMetricsReader(job.root), base_us, job.end_us)
+    end_us = max([job.end_us, *(span.end_time for span in spans)])
+    readings = readings_over(LocalSystemMetricsReader(job.root), base_us, end_us)
     own = [reading for reading in readings if reading.node_id == job.system_host]
     title = f"steps_{job.first_step}-{job.last_step}"
     write_xplane(
         trace_layout.claim_xplane_path(Path(job.tensorboard_dir), job.node, job.start_us, title),
         [*drawing.tracks_of(spans, base_us), *operators],
-        drawing.clip(drawing.counters_of(own, base_us, cores=False), job.end_us - base_us),
+        drawing.clip(drawing.counters_of(own, base_us, cores=False), end_us - base_us),
     )
 
 

@@ -32,6 +32,9 @@ class _ThisThread(threading.local):
         self.identity: Thread = threading.get_native_id(), threading.current_thread().name
 
 
+this_thread = _ThisThread()
+
+
 class Inbox:
     """Spans, samples and other work. Any thread may add; one takes."""
 
@@ -41,7 +44,6 @@ class Inbox:
         self.jobs: deque[Callable[[], None]] = deque()
         self.wake = threading.Event()
         self.step: Step | None = None
-        self._this_thread = _ThisThread()
         self._dropped = {"spans": 0, "system samples": 0, "profiles": 0}
 
     def add_span(
@@ -63,7 +65,7 @@ class Inbox:
             if not self.wake.is_set():
                 self.wake.set()
         self.spans.append(
-            (phase, name, start_us, end_us, thread or self._this_thread.identity, step, args)
+            (phase, name, start_us, end_us, thread or this_thread.identity, step, args)
         )
 
     def add_sample(self, sample: Sample) -> None:

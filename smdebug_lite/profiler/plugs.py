@@ -30,6 +30,9 @@ class Tracer(Protocol):
     def stop(self) -> None:
         """Stop, and leave the trace. Raises ProfilerBusy if it had to give way meanwhile."""
 
+    def abandon(self) -> None:
+        """In a forked child: collect nothing more, and write nothing."""
+
 
 class LoaderTap(Protocol):
     """Times a framework's data loaders."""

@@ -39,18 +39,28 @@ def _refuse_if_busy() -> None:
         raise ProfilerBusy("another Python profiler is active")
 
 
+def _stop_only_ours(stop: Callable[[], Any], our_hook: object) -> Any:
+    """A thread has one profile hook. A later profiler replaces ours, and our `stop` removes it."""
+    current = sys.getprofile()
+    result = stop()
+    if current is our_hook:
+        return result
+    if current is not None and sys.getprofile() is None:
+        resume = getattr(current, "enable", None) or partial(sys.setprofile, current)
+        resume()
+    raise ProfilerBusy("another Python profiler has taken over")
+
+
 class _CProfile:
     def __init__(self, timer: cProfileTimer) -> None:
         import cProfile  # Late, since a script named profile.py breaks this import.
 
         self._profile = cProfile.Profile(*_TIMERS[timer])  # type: ignore[arg-type]
         self._profile.enable()
+        self._hook = sys.getprofile()
 
     def stop(self) -> Files:
-        # Before Python 3.12, a later profiler takes our place, and `disable` would remove it.
-        if sys.version_info < (3, 12) and sys.getprofile() is not self._profile:
-            raise ProfilerBusy("another Python profiler has taken over")
-        self._profile.disable()
+        _stop_only_ours(self._profile.disable, self._hook)
         return self._files
 
     def _files(self) -> dict[str, bytes]:
@@ -71,13 +81,7 @@ class _Pyinstrument:
         self._hook = sys.getprofile()
 
     def stop(self) -> Files:
-        current = sys.getprofile()
-        session = self._profiler.stop()
-        if current is not self._hook:
-            if current is not None and sys.getprofile() is None:  # Stopping ours removed theirs.
-                resume = getattr(current, "enable", None) or partial(sys.setprofile, current)
-                resume()
-            raise ProfilerBusy("another Python profiler has taken over")
+        session = _stop_only_ours(self._profiler.stop, self._hook)
         return partial(self._files, session)
 
     @staticmethod

@@ -21,7 +21,7 @@ from smdebug_lite.profiler.inbox import WORKER_PHASE, Inbox
 from smdebug_lite.profiler.plugs import LoaderTap, ProfilerBusy, Tracer
 from smdebug_lite.profiler.python_profilers import PythonWindow
 from smdebug_lite.profiler.ranges import ProfilingRange
-from smdebug_lite.profiler.tracing import MAX_WINDOW_EVENTS, TraceWindow
+from smdebug_lite.profiler.tracing import MAX_WINDOW_BYTES, TraceWindow
 from smdebug_lite.profiler.writer import Writer
 from smdebug_lite.storage.trace_writer import Step
 
@@ -119,10 +119,12 @@ class Windows:
 
     def abandon(self) -> None:
         """In a forked child: stop slowing it down, and write nothing."""
-        python, self._python, self._trace, self.busy = self._python, None, None, False
-        if python is not None:
-            with suppress(Exception):
-                python.abandon()
+        for part in (self._python, self.tracer if self._trace else None):
+            if part is not None:
+                with suppress(Exception):
+                    part.abandon()
+        self._python = self._trace = None
+        self.follow(None)
 
     def _covers(self, kind: str, step: Step, trained_to: int | None, time_us: int) -> bool:
         wanted: ProfilingRange = self._pending[kind]
@@ -176,8 +178,8 @@ class Windows:
         if not self._trace.record_step(step[2], regex):
             self._faults.notice(
                 f"cut {step}",
-                f"A profiling window is cut before step {step[2]}, at its limit of about "
-                f"{MAX_WINDOW_EVENTS:,} events. Give it fewer steps or seconds.",
+                f"A profiling window is cut before step {step[2]}, since memory has grown by "
+                f"{MAX_WINDOW_BYTES >> 20} MiB during it. Give it fewer steps or seconds.",
             )
             self._give_up(DETAILED)
 

@@ -109,16 +109,15 @@ def _read_step_stats(path: Path, base_us: int) -> list[Track]:
 
 
 class RawFormat(NamedTuple):
-    """A kind of file that a framework's profiler writes. Events are counted by its size."""
+    """A kind of file that a framework's profiler writes."""
 
     suffix: str
-    bytes_per_event: int
     read: Callable[[Path, int], list[Track]]
 
 
-TORCH_JSON = RawFormat(".torch.json", 250, _read_torch)
-XSPACE = RawFormat(".xplane.pb", 30, _read_xspace)
-STEP_STATS = RawFormat(".step_stats.pb", 200, _read_step_stats)
+TORCH_JSON = RawFormat(".torch.json", _read_torch)
+XSPACE = RawFormat(".xplane.pb", _read_xspace)
+STEP_STATS = RawFormat(".step_stats.pb", _read_step_stats)
 
 
 def find_raw_traces(folder: Path) -> list[tuple[Path, RawFormat]]:

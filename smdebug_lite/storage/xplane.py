@@ -11,7 +11,7 @@ from smdebug_lite.storage.trace_protos import trace_message
 from smdebug_lite.storage.trace_tracks import Counter, Track
 
 # The viewer serves only planes with names that it knows, and draws a line so named as counters.
-_TRACKS_PLANE = b"/host:CPU"
+_TRACKS_PLANE = b"/device:CUSTOM:Job"
 _COUNTERS_PLANE = b"/device:CUSTOM:System"
 _COUNTERS_LINE = b"_counters_"
 _PS_PER_US = 1_000_000

@@ -1,0 +1,259 @@
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from smdebug_lite.profiler import cgroups, gauges
+from smdebug_lite.profiler.gpus import Gpus
+from smdebug_lite.profiler.sampler import next_sample_us
+from tests.profiler.helpers import readings_in, wait_until
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's figures")
+
+
+@given(st.sampled_from([100, 200, 500, 1000, 5000, 60000]), st.lists(st.integers(0, 300_000)))
+def test_late_samples_do_not_move_later_ones(interval_ms, delays_us):
+    start_us = last_us = 1_700_000_000_000_123
+    for delay_us in delays_us:
+        due_us = next_sample_us(start_us, interval_ms * 1000, last_us)
+        assert (due_us - start_us) % (interval_ms * 1000) == 0
+        assert 0 < due_us - last_us <= interval_ms * 1000 + 30_000
+        last_us = due_us + delay_us
+
+
+@on_linux
+def test_a_busy_thread_shows_as_a_busy_core(configure, start, run):
+    configure()
+    core, done = max(os.sched_getaffinity(0)), threading.Event()
+
+    def spin():
+        os.sched_setaffinity(0, {core})
+        while not done.is_set():
+            pass
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    profiler = start()
+    try:
+        wait_until(lambda: run.exists() and len(readings_in(run, "MemoryUsedPercent")) >= 5)
+        profiler.close()
+    finally:
+        done.set()
+        thread.join()
+    readings = readings_in(run)
+    busy = [r.value for r in readings if (r.name, r.dimension) == (f"cpu{core}", "CPUUtilization")]
+    assert statistics.median(busy) > 70
+    assert {r.type for r in readings} >= {"cpu", "memory", "network", "process"}
+    assert all(0 <= r.value <= 100 for r in readings if r.type in ("cpu", "memory"))
+
+
+def test_a_job_shorter_than_the_interval_gets_one_sample(configure, start, run):
+    configure({"ProfilingIntervalInMilliseconds": 60000})
+    profiler = start()
+    time.sleep(1)
+    profiler.close()
+    assert len(readings_in(run, "MemoryUsedPercent")) == 1
+
+
+def test_the_process_tree_includes_a_child():
+    source = """if True:
+        import time
+        held = bytearray(b"x" * 200_000_000)
+        print(flush=True); input()
+        began = time.process_time()
+        while time.process_time() < began + 0.5: pass
+        print(flush=True); input()"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", source], **pipes) as child:
+        child.stdout.readline()
+        tree, own_s = gauges.ProcessTree(), time.process_time()
+        child.stdin.write(b"\n")
+        child.stdout.readline()
+        own_s = time.process_time() - own_s
+        values = dict(tree.read(elapsed_s=2))
+        child.stdin.write(b"\n")
+    assert values[gauges.PROCESS_CPU] == pytest.approx(100 * (0.5 + own_s) / 2, abs=5)
+    assert values[gauges.PROCESS_RSS] - psutil.Process().memory_info().rss > 190e6
+    assert dict(tree.read(elapsed_s=2))[gauges.PROCESS_RSS] < values[gauges.PROCESS_RSS] - 190e6
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{text}\n")
+
+
+def cgroup_v2(folder):
+    """The job's group has a loose memory limit, and its parent the limits that bind."""
+    mount = str(folder / "c g").replace(" ", r"\040")
+    write_files(
+        folder,
+        {
+            "proc/cgroup": "0::/pod/job",
+            "proc/mountinfo": f"1 0 0:1 / / rw - xfs a rw\n2 1 0:2 / {mount} rw - cgroup2 x rw",
+            "c g/pod/job/cpu.max": "max 100000",
+            "c g/pod/job/memory.max": 900_000,
+            "c g/pod/cpu.max": "50000 100000",
+            "c g/pod/cpu.stat": "usage_usec 1000000\nuser_usec 5",
+            "c g/pod/memory.max": 400_000,
+            "c g/pod/memory.current": 300_000,
+            "c g/pod/memory.stat": "anon 7\nactive_file 9\ninactive_file 200000",
+        },
+    )
+    return {"c g/pod/cpu.stat": "usage_usec 1800000"}
+
+
+def cgroup_v1(folder):
+    """As in Docker, which mounts the container's own group as the top."""
+    mounts = [
+        f"2 1 0:2 /docker/abc {folder / name} rw shared:1 - cgroup cgroup rw,{name}"
+        for name in ("cpuset", "cpu,cpuacct", "memory")
+    ]
+    write_files(
+        folder,
+        {
+            "proc/cgroup": "5:cpuset:/\n4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n0::/",
+            "proc/mountinfo": "\n".join(mounts),
+            "cpu,cpuacct/cpu.cfs_quota_us": 25_000,
+            "cpu,cpuacct/cpu.cfs_period_us": 50_000,
+            "cpu,cpuacct/cpuacct.usage": 10**9,
+            "memory/memory.limit_in_bytes": 400_000,
+            "memory/memory.usage_in_bytes": 300_000,
+            "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 200000",
+        },
+    )
+    return {"cpu,cpuacct/cpuacct.usage": 18 * 10**8}
+
+
+@pytest.mark.parametrize("lay_out", [cgroup_v1, cgroup_v2])
+def test_use_is_measured_against_the_cgroups_limits(tmp_path, lay_out):
+    later = lay_out(tmp_path)
+    cpu, memory = gauges.Cpu(tmp_path / "proc"), gauges.Memory(tmp_path / "proc")
+    write_files(tmp_path, later)
+    assert dict(cpu.read(elapsed_s=2))[gauges.CPU] == pytest.approx(80)  # 0.8 s of 2 s * 0.5 cores
+    assert memory.read(elapsed_s=2) == [(gauges.MEMORY, 25)]
+
+
+def test_without_limits_use_is_measured_against_the_machine(tmp_path):
+    cgroup_v1(tmp_path)
+    unlimited = {"cpu,cpuacct/cpu.cfs_quota_us": -1, "memory/memory.limit_in_bytes": 2**63 - 4096}
+    write_files(tmp_path, unlimited)
+    assert cgroups.find_cpu_limit(tmp_path / "proc") is None
+    for proc in (tmp_path / "proc", tmp_path / "none"):
+        [(_, percent)] = gauges.Memory(proc).read(elapsed_s=1)
+        assert percent == pytest.approx(psutil.virtual_memory().percent, abs=5)
+
+
+class FakeNvml:
+    """Three GPUs and a MIG slice. A handle is a number, from which the readings follow."""
+
+    uuids = (b"GPU-aa11", "GPU-aa22", "GPU-bb33")
+    users = 0
+
+    def nvmlInit(self):
+        self.users += 1
+
+    def nvmlShutdown(self):
+        self.users -= 1
+
+    def nvmlDeviceGetCount(self):
+        return 3
+
+    def nvmlDeviceGetHandleByIndex(self, index):
+        return index
+
+    def nvmlDeviceGetHandleByUUID(self, uuid):
+        return {"MIG-cc44": 9}[uuid]
+
+    def nvmlDeviceGetUUID(self, handle):
+        return self.uuids[handle]
+
+    def nvmlDeviceGetUtilizationRates(self, handle):
+        return SimpleNamespace(gpu=[0, 50, 99][handle], memory=1)
+
+    def nvmlDeviceGetMemoryInfo(self, handle):
+        return SimpleNamespace(used=handle, total=10)
+
+    def nvmlDeviceGetPowerUsage(self, handle):
+        return 250_500
+
+    def nvmlDeviceGetTemperature(self, handle, sensor):
+        return 60 + handle
+
+    def nvmlDeviceGetCurrentClocksThrottleReasons(self, handle):
+        return [0x1, 0x20, 0x2][handle]  # Idle; too hot; clocks set by the user.
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", FakeNvml())
+    return sys.modules["pynvml"]
+
+
+def gpu_values(dimension):
+    readings = Gpus().read(elapsed_s=1)
+    return {metric.name: value for metric, value in readings if metric.dimension == dimension}
+
+
+@pytest.mark.parametrize(
+    "visible, handles",
+    [
+        (None, [0, 1, 2]),
+        ("", []),
+        ("-1", []),
+        ("2, 0", [2, 0]),
+        ("1,7,0", [1]),
+        ("GPU-bb,GPU-aa11", [2, 0]),
+        ("GPU-aa", []),
+        ("MIG-cc44", [9]),
+    ],
+)
+def test_only_the_jobs_gpus_are_read_under_the_jobs_numbers(nvml, monkeypatch, visible, handles):
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert gpu_values("GPUMemoryUsedBytes") == {f"gpu{i}": h for i, h in enumerate(handles)}
+
+
+def test_gpu_readings_reach_the_files(nvml, configure, start, run):
+    configure()
+    profiler = start()
+    wait_until(lambda: run.exists() and readings_in(run))
+    profiler.close()
+    assert {r.dimension: r.value for r in readings_in(run, "gpu1")} == {
+        "GPUUtilization": 50,
+        "GPUMemoryUtilization": 10,
+        "GPUMemoryUsedBytes": 1,
+        "GPUPowerWatts": 250.5,
+        "GPUTemperatureCelsius": 61,
+        "GPUThrottled": 1,
+    }
+    assert nvml.users == 0
+    assert gpu_values("GPUThrottled") == {"gpu0": 0, "gpu1": 1, "gpu2": 0}
+
+
+def test_a_reading_that_nvml_cannot_give_is_missing_and_costs_no_other(nvml, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-bb,MIG-cc44")
+    monkeypatch.delattr(FakeNvml, "nvmlDeviceGetPowerUsage")
+    nvml.nvmlDeviceGetUUID = lambda handle: [b"\xf8", b"\xf8", b"GPU-bb"][handle].decode()
+    assert gpu_values("GPUUtilization") == {"gpu0": 99}
+    assert gpu_values("GPUPowerWatts") == {}
+    assert gpu_values("GPUTemperatureCelsius") == {"gpu0": 62, "gpu1": 69}
+
+
+def test_real_nvml_gives_readings_exactly_if_there_is_a_gpu():
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError:
+        count = 0
+    assert len(gpu_values("GPUMemoryUsedBytes")) == count
