@@ -52,8 +52,11 @@ def reduce_array(array: np.ndarray, reduction: Reduction) -> np.ndarray:
         return np.asarray(getattr(array, op)())
     with np.errstate(all="ignore"):
         value = _reduce(array, op, absolute, 1.0)
-        if array.itemsize >= 8 and op in ("sum", "mean", "std") and not np.isfinite(value):
+        summed = op in ("sum", "mean", "std", "variance")
+        if summed and array.itemsize >= 8 and not np.isfinite(value):
             value = _reduce(array, op, absolute, _SHRINK) / _SHRINK
+        if op == "variance":
+            value *= value
     if isinstance(value, complex):
         return np.array(value, np.complex128)
     return stored_form(float(value), wide=kind != "f" or array.itemsize > 4)
@@ -69,6 +72,8 @@ def _chunks(array: np.ndarray, absolute: bool, scale: float) -> Iterator[np.ndar
 
 
 def _reduce(array: np.ndarray, op: str, absolute: bool, scale: float) -> Any:
+    """Reduces the values times `scale`. For the variance it gives the root."""
+
     def chunks() -> Iterator[np.ndarray]:
         return _chunks(array, absolute, scale)
 
@@ -89,11 +94,7 @@ def _reduce(array: np.ndarray, op: str, absolute: bool, scale: float) -> Any:
         return mean
     if careful:  # Takes out the mean's rounding error, so that equal values have no spread at all.
         mean += sum((chunk - mean).sum() for chunk in chunks()) / array.size
-    spread = _root_of_squares((chunk - mean for chunk in chunks()), careful) / math.sqrt(array.size)
-    if op == "std":
-        return spread
-    # A spread whose computation overflows has a square that does, too.
-    return math.inf if np.isnan(spread) and np.isfinite(array).all() else spread * spread
+    return _root_of_squares((chunk - mean for chunk in chunks()), careful) / math.sqrt(array.size)
 
 
 def _root_of_squares(chunks: Iterable[np.ndarray], careful: bool) -> np.float64:

@@ -32,11 +32,15 @@ def _wrong(name: str, wanted: str, value: object) -> SMDebugValueError:
     return SMDebugValueError(f"{name} must be {wanted}, not {value!r:.80}.")
 
 
+def _is_bool(value: object) -> bool:
+    return type(value).__name__ in ("bool", "bool_")  # Python's or NumPy's.
+
+
 def to_float(name: str, value: Any, positive: bool = False) -> float:
     """A finite number that is at least 0, or above 0 if `positive`."""
     wanted = "a number above 0" if positive else "a number, 0 or more"
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        number = math.nan if _is_bool(value) else float(value)
     except (TypeError, ValueError, OverflowError):
         raise _wrong(name, wanted, value) from None
     if not math.isfinite(number) or number < 0 or (positive and number == 0):
@@ -48,9 +52,9 @@ def to_int(name: str, value: Any, minimum: int = 0) -> int:
     """A whole number that is at least `minimum`. 100.0 and "1e2" count as whole."""
     wanted = f"a whole number, {minimum} or more"
     try:
-        exact = isinstance(value, numbers.Integral) or str(value).strip().isdigit()
+        exact = isinstance(value, numbers.Integral) or str(value).strip(" \t\r\n+").isdigit()
         number = int(value) if exact else float(value)
-        if not isinstance(value, bool) and number == int(number) and number >= minimum:
+        if not _is_bool(value) and number == int(number) and number >= minimum:
             return int(number)
     except (TypeError, ValueError, OverflowError):
         pass

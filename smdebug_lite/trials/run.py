@@ -69,15 +69,8 @@ class Run:
         # An ended job may have been resumed since, and then any step may come.
         passed = -1 if self.ended else self.complete_up_to
         for step, worker, key in self._indexes.new_files(ended, passed):
-            self._reached[worker] = max(step, self._reached.get(worker, -1))
-            if step in self._kept:
-                try:
-                    self.table.add(self.store.read(key), step, worker)
-                except (OSError, DamagedRecord) as error:
-                    self._warn_of_damage(key, str(error))
-                except SMDebugNotImplementedError as error:
-                    self._refusal = error
-                    raise
+            if step not in self._kept or self._take_in_index(step, worker, key):
+                self._reached[worker] = max(step, self._reached.get(worker, -1))
         self._take_in_scalars()
         reached = sorted(self._reached.values(), reverse=True)[self.job.num_workers - 1 :]
         self.complete_up_to = NO_END if ended else reached[0] if reached else -1
@@ -149,6 +142,17 @@ class Run:
             if self.table.global_steps[mode][mode_step] <= self.complete_up_to:
                 return mode_step
         return -1
+
+    def _take_in_index(self, step: int, worker: str, key: str) -> bool:
+        """Whether the file shows that `worker` has come as far as `step`."""
+        try:
+            return self.table.add(self.store.read(key), step, worker)
+        except (OSError, DamagedRecord) as error:
+            self._warn_of_damage(key, str(error))
+            return True
+        except SMDebugNotImplementedError as error:
+            self._refusal = error
+            raise
 
     def _take_in_scalars(self) -> None:
         for worker, name, rows in self._series.new_blocks():

@@ -14,6 +14,7 @@ from smdebug_lite.core.records import StepId
 from smdebug_lite.core.reduction_config import Reduction
 from smdebug_lite.core.reductions import split_reduction_name
 from smdebug_lite.exceptions import DamagedRecord
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.index import Extent, StepIndex, split_index
 
 _REMEMBERED_PAYLOAD_BYTES = 16 << 20
@@ -78,13 +79,15 @@ class StepTable:
         self._payloads: dict[object, Any] = {}
         self._payload_bytes = 0
 
-    def add(self, data: bytes, step: int, worker: str) -> None:
-        """Take in an index file, or raise DamagedRecord and change nothing."""
+    def add(self, data: bytes, step: int, worker: str) -> bool:
+        """Take in an index file, or raise DamagedRecord. False if it is a stray copy of one."""
         # From step to step most files differ in their head alone, and the rest is parsed once.
         head, payload = split_index(data)
         index = StepIndex.decode(head, step)
+        if _is_copy(index, worker):
+            return False
         if index.mirrors_only:
-            return
+            return True
         key = (payload, *index.mirrors)
         contents = self._payloads.get(key) if payload else None
         if contents is None:
@@ -96,6 +99,7 @@ class StepTable:
         sealed = index.format_version >= 1
         part = Part(index.at, index.event_file or "", sealed, tuple(index.marks), *contents)
         self._file(part, worker)
+        return True
 
     def global_step(self, step: int, mode: ModeKeys) -> int | None:
         """The global number of a saved step of `mode`."""
@@ -149,3 +153,10 @@ class StepTable:
             if mode_step not in latest:
                 insort(self.ordered[mode], mode_step)
             latest[mode_step] = max(step, latest.get(mode_step, step))
+
+
+def _is_copy(index: StepIndex, worker: str) -> bool:
+    """Whether `worker` is its true worker's name with something added, as in "worker_0 (1)"."""
+    before, _, after = layout.event_file(index.at.step, "|").partition("|")
+    owner = (index.event_file or "").removeprefix(before).removesuffix(after)
+    return owner != worker and bool(owner) and worker.startswith(owner)

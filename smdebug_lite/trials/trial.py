@@ -182,7 +182,8 @@ class Trial:
     def faults(self) -> dict[str, int]:
         """How much the recorder lost, by kind, over all workers and attempts. Empty if nothing."""
         total: Counter[str] = Counter()
-        for attempt in read_attempts(self._run.store):
+        attempts = {f"{a.number} {a.worker}": a for a in read_attempts(self._run.store)}
+        for attempt in attempts.values():  # Once each, whatever copies lie beside it.
             if isinstance(attempt.faults, dict):
                 total.update({k: n for k, n in attempt.faults.items() if isinstance(n, int)})
         return dict(total)
