@@ -1,5 +1,6 @@
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ class Job:
             self.hook = Hook(run)
             self.hook.register_module(self.model)
             self.hook.set_mode(modes.TRAIN)
+            self.hook.save_scalar("lr", 0.1)
 
     def step(self, batch=None):
         self.optimizer.zero_grad()
@@ -158,14 +160,26 @@ def test_the_scripts_own_profiler_has_the_right_of_way(
     assert "own torch.profiler" in warning
 
 
-def test_a_window_left_open_by_another_thread_is_lost_and_nothing_else(configure, tmp_path, run):
+def test_a_window_ends_with_the_thread_that_trains(configure, tmp_path, run):
     configure(DetailedProfilingConfig={"NumSteps": 9})
     source = """
         import threading
         from tests.profiler.test_pytorch import Job
         threading.Thread(target=Job("run").steps, args=[2]).start()
     """
-    assert "only by the thread that trains" in run_script(tmp_path, source)[1]
+    assert "warning" not in run_script(tmp_path, source)[1]
+    assert step_numbers(operators(run, "aten::addmm")) == [0, 1]
+
+
+def test_closing_from_another_thread_loses_the_window_and_nothing_else(
+    configure, new_job, run, warned
+):
+    configure(DetailedProfilingConfig={"NumSteps": 9})
+    job = new_job()
+    with ThreadPoolExecutor(1) as trainer:
+        trainer.submit(job.steps, 2).result()
+        job.hook.close()
+    assert "only by the thread that trains" in warned[0]
     assert step_numbers(events_in(run, STEP)) == [0, 1]
 
 
