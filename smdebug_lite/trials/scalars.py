@@ -60,6 +60,14 @@ class Series:
         number = bisect_right(self._starts, position) - 1
         return _row(self._blocks[number], position - self._starts[number])
 
+    def since(self, position: int) -> Iterator[np.ndarray]:
+        """The rows from a position on, in blocks with the fields of `storage.series.row_type`."""
+        if position < self._count:
+            first = bisect_right(self._starts, position) - 1
+            yield self._blocks[first][position - self._starts[first] :]
+            for number in range(first + 1, len(self._blocks)):
+                yield self._blocks[number]
+
     def rows(self, mode: ModeKeys) -> Iterator[Row]:
         """Every value of `mode`, in the order of writing."""
         for rows in self._blocks:
