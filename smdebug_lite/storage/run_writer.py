@@ -6,9 +6,7 @@ cannot be written is dropped whole and counted; the next step tries again.
 
 from __future__ import annotations
 
-import json
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +17,7 @@ from smdebug_lite.core.records import Copy, Deferred, Keep, Scalar, StepId, as_a
 from smdebug_lite.core.reductions import reduce_array, reduction_name
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import Attempt
+from smdebug_lite.storage.collections_file import CollectionsFile
 from smdebug_lite.storage.events import DTYPE_CODES, TensorEncoder
 from smdebug_lite.storage.exports import Exports
 from smdebug_lite.storage.run_folder import end_attempt
@@ -47,9 +46,7 @@ class RunWriter:
         self._on_progress = on_progress
         self._series = SeriesWriter(store, attempt.number, attempt.worker)
         self._unmirrored: dict[str, Scalar] = {}
-        self._collections: dict[str, Any] = {}
-        self._members: dict[str, set[str]] = defaultdict(set)
-        self._collections_changed = False
+        self._collections = CollectionsFile(store, attempt.worker)
         # For each Keep seen: whether it wants the raw value and nothing else.
         self._plain: dict[Keep, bool] = {}
         self._noted_step, self._noted_at = attempt.next_step, time.monotonic()
@@ -112,7 +109,7 @@ class RunWriter:
         self._flush_series()
         file.index.marks = marks
         try:
-            self._flush_collections()
+            self._collections.flush()
             if file.publish() and not file.index.mirrors_only:
                 self.steps_written += 1
         except OSError as error:
@@ -120,9 +117,9 @@ class RunWriter:
 
     def set_collections(self, collections: dict[str, Any]) -> None:
         """Take the collections file's content, to which the names seen so far are added."""
-        self._collections, self._collections_changed = collections, True
+        self._collections.set_content(collections)
         self._plain.clear()
-        self._flush_collections()
+        self._collections.flush()
 
     def flush(self) -> None:
         """Write what is buffered and, every few seconds, how far the job has come."""
@@ -143,10 +140,7 @@ class RunWriter:
         end_attempt(self._store, self._attempt, num_workers)
 
     def _learn(self, keep: Keep) -> bool:
-        for collection in keep.collections:
-            if keep.name not in self._members[collection]:
-                self._members[collection].add(keep.name)
-                self._collections_changed = True
+        self._collections.add_member(keep)
         plain = keep.raw and not (keep.reductions or keep.histogram or keep.metric)
         self._plain[keep] = plain
         return plain
@@ -187,17 +181,9 @@ class RunWriter:
         except OSError as error:
             self._faults.report("scalars not written", self._cannot_write(), error, pending)
 
-    def _flush_collections(self) -> None:
-        if self._collections_changed:
-            for name, entry in self._collections["collections"].items():
-                entry["tensor_names"] = sorted({*entry["tensor_names"], *self._members[name]})
-            key = layout.collections_file(self._attempt.worker)
-            self._store.put(key, json.dumps(self._collections).encode())
-            self._collections_changed = False
-
     def _give_up(self, file: StepFile, error: OSError) -> None:
         file.discard()
-        self._collections_changed = True  # In case the folder itself was deleted.
+        self._collections.changed = True  # In case the folder itself was deleted.
         self._faults.report("steps not written", self._cannot_write(), error)
 
     def _cannot_write(self) -> str:

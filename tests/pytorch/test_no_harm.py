@@ -81,7 +81,8 @@ def test_a_saved_model_loads_without_this_package(hooked, tmp_path):
     source = """
         import pickle, sys, torch
         sys.modules["smdebug_lite"] = None
-        for model in torch.load("saved.pt", weights_only=False), pickle.load(open("pickled.pkl", "rb")):
+        saved = torch.load("saved.pt", weights_only=False)
+        for model in saved, pickle.load(open("pickled.pkl", "rb")):
             assert not any(m._forward_pre_hooks_with_kwargs for m in model.modules())
             print(model(torch.ones(4)).sum().item())
     """
@@ -128,8 +129,8 @@ def test_dataloader_workers_neither_hang_nor_record(tmp_path, method):
 
         if __name__ == "__main__":
             step(*job)
-            loader = torch.utils.data.DataLoader(Data(), num_workers=2, multiprocessing_context="{method}")
-            for _ in loader:
+            options = dict(num_workers=2, multiprocessing_context="{method}")
+            for _ in torch.utils.data.DataLoader(Data(), **options):
                 step(*job)
     """
     _, err = run_script(tmp_path, source)
@@ -149,7 +150,7 @@ def test_dataloader_workers_neither_hang_nor_record(tmp_path, method):
         ("work(); os.fork() or sys.exit(); os.wait()", 0),
         ("work(); os.chdir('..')", 0),
         (
-            "p = torch.multiprocessing.get_context('fork').Process(target=work); p.start(); p.join()",
+            "torch.multiprocessing.get_context('fork').Process(target=work).start()",
             0,
         ),
     ],
@@ -229,7 +230,8 @@ def test_workers_under_ddp(tmp_path, include_workers, writers):
     source = f"""
         import sys, torch, smdebug_lite.pytorch as smd
         rank = int(sys.argv[1])
-        torch.distributed.init_process_group("gloo", "file://{tmp_path}/meet", rank=rank, world_size=2)
+        meeting = "file://{tmp_path}/meeting"
+        torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
         model = torch.nn.Linear(2, 1)
         hook = smd.Hook("../run", save_all=True, include_workers="{include_workers}", strict=True)
         hook.register_module(model)
