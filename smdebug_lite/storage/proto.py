@@ -45,9 +45,14 @@ _SCHEMA = {
 }
 
 
-@cache
 def event_class() -> Any:
     """The Event class. protobuf is imported on first use, which keeps our import fast."""
+    return _classes()["Event"]
+
+
+@cache
+def _classes() -> dict[str, Any]:
+    # All are made and held: protobuf 4 crashes once a nested message's class is garbage collected.
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     # proto2, so that a simple_value of 0 is written and can be told from a missing one.
@@ -66,7 +71,9 @@ def event_class() -> Any:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Event"))
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _SCHEMA
+    }
 
 
 def parse_event(payload: bytes) -> Any:

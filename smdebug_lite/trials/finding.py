@@ -22,6 +22,7 @@ _SIGNS_OF_A_RUN = (
 _PROFILER_FOLDERS = ("framework", "system")
 _SEARCHED_FOLDERS = 500  # Keeps the error prompt in a home folder or on a network disk.
 _SHOWN = 3
+_ALIKE = 0.6
 
 
 def _is_run(path: str) -> bool:
@@ -61,9 +62,11 @@ def _explain(path: str) -> str:
     if os.path.exists(path) and (around := next(filter(_is_run, _parents(path)), None)):
         return f"{cause} It lies inside the run {around}."
     folders = list(islice(_folders_below(existing), _SEARCHED_FOLDERS))
-    if runs := list(filter(_is_run, folders)):
-        return f"{cause} Closest runs: {_most_alike(path, runs, existing, cutoff=0)}."
-    alike = _most_alike(path, folders[1:], existing, cutoff=0.6)
+    # Any run near the path is worth naming. One far from it has to look like it.
+    cutoff = 0 if existing in (path, os.path.dirname(path)) else _ALIKE
+    if runs := _most_alike(path, list(filter(_is_run, folders)), existing, cutoff):
+        return f"{cause} Closest runs: {runs}."
+    alike = _most_alike(path, folders[1:], existing, _ALIKE)
     return f"{cause} Closest folders: {alike}." if alike else cause
 
 

@@ -132,7 +132,8 @@ class Run:
             for key in (layout.index_file(step, worker) for worker in self._reached):
                 if key in self._damaged:
                     return StepUnavailable(step, mode, f" {self._damaged[key]}")
-        return StepUnavailable(step, mode, nearest(step, self.table.ordered[mode]))
+        none = " It saved no step at all." if mode is ModeKeys.GLOBAL else " Nor any in that mode."
+        return StepUnavailable(step, mode, nearest(step, self.table.ordered[mode]) or none)
 
     def _passed(self, mode: ModeKeys) -> int:
         """The last step of `mode` that every worker is known to be done with."""

@@ -31,6 +31,8 @@ from smdebug_lite.trials.steps import Part, StepState
 
 GLOBAL = ModeKeys.GLOBAL
 
+_OPERATIONS = ALLOWED_REDUCTIONS + ALLOWED_NORMS
+
 
 class Point(NamedTuple):
     """One recorded value. `step` is global, and `timestamp` in Unix seconds."""
@@ -167,9 +169,7 @@ class Tensor:
         abs: bool = False,
     ) -> Any:
         """One reduction at a step: as it was saved, or else computed from the value."""
-        op = checked_names("reduction_name", [reduction_name], ALLOWED_REDUCTIONS + ALLOWED_NORMS)[
-            0
-        ]
+        (op,) = checked_names("reduction_name", [reduction_name], _OPERATIONS)
         source = self._find(step_num, mode, worker)
         if isinstance(source, Part):
             stored = source.names.reductions.get(self.name, {})

@@ -226,7 +226,8 @@ class Trial:
         return next(reversed(self._run.table.ordered[mode]), -1)
 
     def _holds(self, tname: str) -> bool:
-        return tname in self._run.table.listed_in or tname in self._run.scalars
+        run = self._run
+        return isinstance(tname, str) and (tname in run.table.listed_in or tname in run.scalars)
 
     def _place(self, step: int, mode: ModeKeys) -> StepId | None:
         if self._run.table.global_step(step, mode) is None:

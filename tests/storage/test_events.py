@@ -18,6 +18,7 @@ from smdebug_lite.storage.file_io import FileReader, FileWriter
 from smdebug_lite.storage.step_reader import TensorReader
 from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.trials import create_trial
+from tests.scripts import run_script
 
 DTYPES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -242,3 +243,19 @@ def test_a_tensor_over_two_gibibytes(tmp_path):
     assert value.nbytes > 2**31 and (value.shape, value.dtype) == (array.shape, array.dtype)
     assert value[::64, 5].tolist() == list(range(1, 258)) and value[-1, -1] == -7
     assert np.count_nonzero(value.view(np.uint8)) == np.count_nonzero(array[::64].view(np.uint8))
+
+
+def test_parsing_outlasts_garbage_collection(tmp_path):
+    """protobuf 4 ends the process if a class that it still needs was collected."""
+    (tmp_path / "payload").write_bytes(encoded("a", np.ones(3))[12:-4])
+    source = """
+        import gc, pathlib
+        from smdebug_lite.storage.events import decode_event, decode_tensor
+        for _ in range(30):
+            event, _ = decode_event(pathlib.Path("payload").read_bytes())
+            print(decode_tensor(event.summary.value[0].tensor).sum())
+            del event
+            gc.collect()
+            reused = [bytearray(size) for size in range(0, 2000, 8)]
+    """
+    assert run_script(tmp_path, source)[0].split() == ["3.0"] * 30

@@ -23,10 +23,11 @@ def test_a_wrong_path_names_the_closest_runs(tmp_path):
         Worker(tmp_path / "runs" / name).close()
     for wrong in ("runs/resent", "run/resnet", "resnet"):
         message = refusal(tmp_path / wrong)
-        assert f"no such folder. Closest runs: {tmp_path}/runs/resnet, " in message
+        assert f"no such folder. Closest runs: {tmp_path}/runs/resnet" in message
         assert "wait=60" in message
     assert f"Closest runs: {tmp_path}/runs/" in refusal(tmp_path / "runs")
     assert f"inside the run {tmp_path}/runs/gpt." in refusal(tmp_path / "runs/gpt/collections")
+    assert "Closest" not in refusal(tmp_path / "data/2020/a")
     assert "it is a file" in refusal(tmp_path / "runs/gpt/run.json")
 
 

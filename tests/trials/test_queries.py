@@ -154,6 +154,8 @@ def test_a_trial_can_go_to_another_process(trial):
 
 WRONG_QUESTIONS = [
     (lambda t: t.tensor("fc1.wieght"), errors.TensorUnavailable, "Closest: 'fc1.weight'.*all 6"),
+    (lambda t: t.tensor("loss").value(0, PREDICT), errors.StepUnavailable, "Nor any in that mode"),
+    (lambda t: t.tensor(["loss"]), errors.TensorUnavailable, "Closest: 'loss'"),
     (lambda t: t.tensor(None), errors.TensorUnavailable, "No tensor None"),
     (lambda t: t.tensor("loss").value(4), errors.StepUnavailable, "Nearest saved: 3 and 5"),
     (lambda t: t.tensor("loss").value(99), errors.StepUnavailable, "Nearest saved: 8"),
