@@ -48,6 +48,7 @@ class Plan(dict[str, Keep | None]):
         self.wishes = wishes
         self._searches = [[re.compile(p).search for p in wish.patterns] for wish in wishes]
         self._memo: dict[Hashable, Any] = {}
+        self._members: dict[tuple[str, str], Keep | None] = {}
 
     def __bool__(self) -> bool:
         return True
@@ -62,17 +63,28 @@ class Plan(dict[str, Keep | None]):
         """Whether `name` would be kept. For names that may never occur: it is not remembered."""
         return bool(self._wishes_for(name))
 
+    def member(self, name: str, collection: str) -> Keep | None:
+        """As `plan[name]`, for a tensor that belongs to `collection` whatever its name."""
+        key = (name, collection)
+        if key not in self._members:
+            if len(self._members) >= _MAX_NAMES:
+                self._members.clear()
+            self._members[key] = _combine(name, self._wishes_for(name, collection))
+        return self._members[key]
+
     def memo(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """For an adapter to remember a decision that holds as long as this plan does."""
         if key not in self._memo:
             self._memo[key] = compute()
         return self._memo[key]
 
-    def _wishes_for(self, name: str) -> list[Wish]:
+    def _wishes_for(self, name: str, collection: str | None = None) -> list[Wish]:
         return [
             wish
             for wish, searches in zip(self.wishes, self._searches, strict=True)
-            if name in wish.tensor_names or any(search(name) for search in searches)
+            if wish.name == collection
+            or name in wish.tensor_names
+            or any(search(name) for search in searches)
         ]
 
 
@@ -136,6 +148,15 @@ class Planner:
             and self.is_due(collection, at, time)
         ]
         return self._plan_of(map(self._wish, due)) if due else None
+
+    def plan_for_any_step(self, mode: ModeKeys) -> Plan:
+        """All that a step of this mode may ask for, whatever the schedules."""
+        skipped = TRAINING_COLLECTIONS if mode in (ModeKeys.EVAL, ModeKeys.PREDICT) else ()
+        return self._plan_of(
+            self._wish(collection)
+            for name, collection in self.manager.collections.items()
+            if self.is_on(name) and name not in skipped and not collection.is_empty()
+        )
 
     def plan_for_any_name(self, collections: Iterable[Collection]) -> Plan:
         """A plan that puts whatever it is asked about into these collections."""

@@ -110,6 +110,11 @@ class Recorder:
         self._background.put(0, self.writer.end_step, step.file)
         self.publish_ready()
 
+    def discard(self, step: OpenStep) -> None:
+        """Drop a step that never took place."""
+        self._unpublished.remove(step)
+        self._background.put(0, step.file.discard)
+
     def publish_ready(self) -> None:
         """Publish the ended steps, up to the first that is held."""
         steps = self._unpublished

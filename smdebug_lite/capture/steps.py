@@ -17,7 +17,8 @@ class StepCounter:
         self.time: StepTime | None = None
         self.time_us = 0
         self._attempt = attempt
-        self._began: dict[str, float] = {}
+        self._began: dict[str, float | None] = {}
+        self._before: tuple[StepId | None, StepTime | None, int] = (None, None, 0)
 
     def upcoming(self, mode: ModeKeys) -> StepId:
         """The step that would begin next in this mode."""
@@ -28,6 +29,7 @@ class StepCounter:
 
     def advance(self, mode: ModeKeys) -> StepId:
         """Begin the next step."""
+        self._before = self.at, self.time, self.time_us
         at = self.at = self.upcoming(mode)
         name = mode._name_
         self._attempt.next_step = at.step + 1
@@ -37,6 +39,15 @@ class StepCounter:
         self.time = StepTime(now, self._began.get(name), self.time.first if self.time else now)
         self._began[name] = now
         return at
+
+    def retreat(self) -> None:
+        """Take back the latest `advance`, for a step that found no data."""
+        if self.at and self.time:
+            name = self.at.mode._name_
+            self._attempt.next_step = self.at.step
+            self._attempt.next_mode_steps[name] = self.at.mode_step
+            self._began[name] = self.time.previous
+            self.at, self.time, self.time_us = self._before
 
     def last_mode_steps(self) -> dict[ModeKeys, int]:
         """The latest step of each mode that has had one; for GLOBAL, the latest of all."""
