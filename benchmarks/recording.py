@@ -95,10 +95,11 @@ def stall(settings: Settings) -> None:
     with Remote(WORKLOADS) as ours:
         turns = {how: ours.turn("stall", how, settings.folder) for how in ("none", "copy", OURS)}
         rows = interleave(turns, settings.rounds(9))
-    stalls = {how: (rows[how] - rows["none"])[:, 0] for how in ("copy", OURS)}
-    report("a plain copy into reused buffers", estimate(stalls["copy"]).show("ms", 1, 1e3))
-    report(OURS, estimate(stalls[OURS]).show("ms", 1, 1e3))
-    cost = estimate(stalls[OURS], stalls["copy"], of=np.divide)
+    stalls = {how: rows[how] - rows["none"] for how in ("copy", OURS)}
+    for how, label in (("copy", "a plain copy into reused buffers"), (OURS, OURS)):
+        inside, whole = (estimate(column).show("ms", 1, 1e3) for column in stalls[how].T)
+        report(label, inside, f"the whole step is longer by {whole}")
+    cost = ratio(stalls[OURS], stalls["copy"])
     report("ours against the copy", cost.show(digits=2), cost.at_most(1.5))
 
 

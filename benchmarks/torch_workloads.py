@@ -124,35 +124,61 @@ def summary_writer(folder: str) -> Timing:
     return timed(work)
 
 
-def stall(how: str, folder: str) -> Timing:
-    """How much longer a saved step of the large run takes than a step of a run with no hook.
+class Stopwatch:
+    """Sums the time spent in a hook's callbacks on a model and its optimizer.
+
+    Torch runs those between ours: on the model in order, and global ones before an optimizer's own.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.seconds = 0.0
+        self._handles = [
+            model.register_forward_pre_hook(self.start, prepend=True),
+            model.register_forward_pre_hook(self.stop),
+            optimizer.register_step_pre_hook(self.stop),
+        ]
+
+    def start(self, *args: Any) -> None:
+        """Call just before `optimizer.step()`."""
+        self.seconds -= time.perf_counter()
+
+    def stop(self, *args: Any) -> None:
+        """Ends what `start` began."""
+        self.seconds += time.perf_counter()
+
+    def remove(self) -> None:
+        """Take the stopwatch off."""
+        for handle in self._handles:
+            handle.remove()
+
+
+def stall(how: str, folder: str) -> tuple[float, float]:
+    """For a saved step of the large run: the time spent in callbacks, and the whole step's.
 
     `how` is "smdebug_lite", "none", or "copy": the limit, a plain copy into reused buffers.
     """
     job, (steps, every) = Job("large"), SCHEDULES["large"]
     job.run(2)
     buffers = {name: tensor.detach().clone() for name, tensor in job.tensors().items()}
+    step, saved_steps = 0, 0.0
 
     def copy(gradients: bool) -> None:
-        for name, tensor in job.tensors().items():
+        for name, tensor in job.tensors().items() if step % every == 0 else ():
             if name.startswith("gradient/") == gradients:
                 buffers[name].copy_(tensor.detach())
 
     hook = None
     if how == "smdebug_lite":
         hook = _hook(how, folder, job.model, every, include_collections=PARAMETERS)
-    total = 0.0
+    elif how == "copy":
+        job.model.register_forward_pre_hook(lambda *_: copy(gradients=False))
+        job.optimizer.register_step_pre_hook(lambda *_: copy(gradients=True))
+    watch = Stopwatch(job.model, job.optimizer)
     for step in range(steps):
-        due, start = step % every == 0, time.perf_counter()
-        if due and how == "copy":
-            copy(gradients=False)
-            job.run(1, lambda _: copy(gradients=True))
-        else:
-            job.run(1)
-        total += (time.perf_counter() - start) * due
+        saved_steps += timed(lambda: job.run(1, watch.start)).wall * (step % every == 0)
     if hook:
         hook.close()
-    return Timing(total / (steps // every))
+    return watch.seconds / (steps // every), saved_steps / (steps // every)
 
 
 def read(library: str, folder: str) -> tuple[float, int, float]:
@@ -212,7 +238,7 @@ def _language_model() -> tuple[Any, torch.optim.Optimizer, torch.Tensor]:
 def distilgpt2(hooked: bool, folder: str, steps: int) -> tuple[float, float, float]:
     """Steps of which the first saves reductions: wall time, background CPU, time in the hook."""
     model, optimizer, tokens = _language_model()
-    inside, hook = [0.0], None
+    hook = None
     if hooked:
         from smdebug_lite import ReductionConfig
 
@@ -220,34 +246,20 @@ def distilgpt2(hooked: bool, folder: str, steps: int) -> tuple[float, float, flo
         options = {"include_collections": PARAMETERS, "reduction_config": reductions}
         hook = _hook("smdebug_lite", folder, model, steps, **options)
 
-    def start(*args: Any) -> None:
-        inside[0] -= time.perf_counter()
-
-    def stop(*args: Any) -> None:
-        inside[0] += time.perf_counter()
-
-    # Torch runs our callbacks between these: on the model, and globally before an optimizer's own.
-    handles = [
-        model.register_forward_pre_hook(start, prepend=True),
-        model.register_forward_pre_hook(stop),
-        optimizer.register_step_pre_hook(stop),
-    ]
+    watch = Stopwatch(model, optimizer)
 
     def work() -> None:
         for _ in range(steps):
             optimizer.zero_grad()
             model(tokens, labels=tokens).loss.backward()
-            start()
+            watch.start()
             optimizer.step()
-        start()
         if hook:
-            hook.close()
-        stop()
+            watch.seconds += timed(hook.close).wall
 
     timing = timed(work)
-    for handle in handles:
-        handle.remove()
-    return (*timing, inside[0])
+    watch.remove()
+    return (*timing, watch.seconds)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import Any
 from smdebug_lite.capture.copier import Copier, WriterStalled
 from smdebug_lite.capture.plan import Plan, Planner
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.records import Copy, Keep, StepId
+from smdebug_lite.core.records import Copy, Keep, StepId, release
 from smdebug_lite.storage import background
 from smdebug_lite.storage.attempts import Attempt
 from smdebug_lite.storage.exports import Exports
@@ -24,6 +24,10 @@ from smdebug_lite.storage.store import LocalStore
 
 _AS_IT_IS = Keep("")
 _NOTHING_DUE = Plan(())
+
+# Small tensors go to the writer in batches. An entry's Python objects count towards the size.
+_BATCH_BYTES = 1 << 18
+_ENTRY_BYTES = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +40,9 @@ class OpenStep:
     ended: bool = False
     held: bool = False
     marks: list[str] = field(default_factory=list)
+    # Copies that are not yet with the writer, and their weight.
+    batch: list[tuple[Keep, Copy]] = field(default_factory=list)
+    batch_bytes: int = 0
 
 
 class Recorder:
@@ -72,10 +79,7 @@ class Recorder:
 
     def save(self, step: OpenStep, keep: Keep, value: Any) -> None:
         """Copy what `keep` needs of `value` and queue it."""
-        queue = self._background
         try:
-            if not queue.make_room():
-                raise WriterStalled
             copy = self._copy(value, keep)
         except WriterStalled:
             self._report_stall("tensors not saved")
@@ -83,13 +87,17 @@ class Recorder:
         except Exception as error:
             self.faults.report("tensors not saved", f"Cannot save {keep.name!r}", error)
             return
+        step.batch.append((keep, copy))
         data = copy[2]
         if isinstance(data, bytes):
-            queue.put(len(data), self.writer.write_tensor, step.file, keep, copy)
+            step.batch_bytes += len(data) + _ENTRY_BYTES
         else:
-            queue.put(data.nbytes if data else 0, self.writer.write_tensor, step.file, keep, copy)
-            if data and data.release:  # Let the writer empty the ring while it is being filled.
-                queue.wake()
+            step.batch_bytes += (data.nbytes if data else 0) + _ENTRY_BYTES
+            if data and data.release:  # The writer must empty the ring while it is being filled.
+                self._hand_over(step)
+                self._background.wake()
+        if step.batch_bytes >= _BATCH_BYTES:
+            self._hand_over(step)
 
     def save_scalar(self, name: str, value: Any, at: StepId, time_us: int, metric: bool) -> None:
         """Queue a one-element value for its series."""
@@ -107,6 +115,7 @@ class Recorder:
     def end(self, step: OpenStep) -> None:
         """Note that the job has left this step."""
         step.ended = True
+        self._hand_over(step)
         self._background.put(0, self.writer.end_step, step.file)
         self.publish_ready()
 
@@ -122,6 +131,7 @@ class Recorder:
             if self._planner.plans_made != self._plans_described:
                 self.export_collections()
             step = steps.popleft()
+            self._hand_over(step)
             self._background.put(0, self.writer.publish, step.file, step.marks)
             self._background.wake()
 
@@ -148,8 +158,19 @@ class Recorder:
             if not self._background.close():
                 self._report_stall("unfinished close")
 
-    def _report_stall(self, kind: str) -> None:
-        seconds = f"{background.PATIENCE_SECONDS:g}"
-        self.faults.report(
-            kind, f"The disk has not answered for {seconds} s; data is dropped until it does"
-        )
+    def _hand_over(self, step: OpenStep) -> None:
+        if not step.batch:
+            return
+        queue, batch, nbytes = self._background, step.batch, step.batch_bytes
+        fits = queue.make_room()
+        step.batch, step.batch_bytes = [], 0
+        if fits:
+            queue.put(nbytes, self.writer.write_tensors, step.file, batch)
+            return
+        self._report_stall("tensors not saved", len(batch))
+        for _, copy in batch:
+            release(copy)
+
+    def _report_stall(self, kind: str, count: int = 1) -> None:
+        silence = f"The disk has not answered for {background.PATIENCE_SECONDS:g} s"
+        self.faults.report(kind, f"{silence}; data is dropped until it does", count=count)

@@ -54,6 +54,13 @@ class Deferred:
 Copy = tuple[str, tuple[int, ...], bytes | Deferred | None]
 
 
+def release(copy: Copy) -> None:
+    """Give back the memory that a copy has borrowed."""
+    data = copy[2]
+    if isinstance(data, Deferred) and data.release:
+        data.release()
+
+
 class Scalar(NamedTuple):
     """One value of a series."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from smdebug_lite.storage.events import DTYPE_CODES, SMALL_BYTES
 from smdebug_lite.storage.ring import Lease
 
 _DTYPES = {getattr(torch, name): name for name in (*DTYPE_CODES, "bfloat16")}
+_REAL_DTYPES = {dtype: name for dtype, name in _DTYPES.items() if not dtype.is_complex}
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
 
@@ -113,15 +114,21 @@ def _small_copy(tensor: Tensor) -> Copy | None:
     `numpy()` is no alternative: it would leave the user's tensor unable to resize.
     """
     try:
-        if tensor.is_cpu and tensor.layout is _STRIDED and tensor.is_contiguous():
-            nbytes, address, storage = tensor.nbytes, tensor.data_ptr(), tensor.untyped_storage()
-            start = storage.data_ptr()
-            inside = start and address + nbytes <= start + storage.nbytes()
-            if inside and 0 < nbytes <= SMALL_BYTES and not (tensor.is_conj() or tensor.is_neg()):
-                return _DTYPES[tensor.dtype], tuple(tensor.shape), ctypes.string_at(address, nbytes)
-    except (RuntimeError, KeyError):
+        dtype, nbytes = _REAL_DTYPES[tensor.dtype], tensor.nbytes
+        if 0 < nbytes <= SMALL_BYTES and tensor.is_cpu and tensor.is_contiguous():
+            address = tensor.data_ptr()
+            # A freed storage lies at address 0. Of the views that are negated lazily, only those
+            # of one element are contiguous, and asking costs a turn of the GIL.
+            if address > tensor.storage_offset() * 8 and (nbytes > 8 or not tensor.is_neg()):
+                return dtype, tuple(tensor.shape), _bytes_type(nbytes).from_address(address).raw
+    except (RuntimeError, KeyError):  # Sparse and other tensors that have no plain bytes.
         pass
     return None
+
+
+@lru_cache(maxsize=1024)
+def _bytes_type(nbytes: int) -> Any:
+    return ctypes.c_char * nbytes
 
 
 def _check_readable(tensor: Tensor) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.records import Copy, Deferred, Keep, Scalar, StepId, as_array
+from smdebug_lite.core.records import Copy, Deferred, Keep, Scalar, StepId, as_array, release
 from smdebug_lite.core.reductions import reduce_array, reduction_name
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import Attempt
@@ -27,6 +27,7 @@ from smdebug_lite.storage.store import LocalStore
 
 _PENDING_SCALARS = 10_000
 _ATTEMPT_SECONDS = 5.0
+_MAX_KEEPS = 200_000
 
 
 class RunWriter:
@@ -55,32 +56,32 @@ class RunWriter:
         """A step to write into. Touches no file."""
         return StepFile(self._store, self._attempt.worker, at, time_us, self._on_progress)
 
-    def write_tensor(self, file: StepFile, keep: Keep, copy: Copy) -> None:
-        """Write what `keep` asks for."""
-        dtype, shape, data = copy
-        try:
-            if file.discarded:
-                return
-            plain = self._plain.get(keep)
-            if plain is None:
-                plain = self._learn(keep)
-            if plain and type(data) is bytes and dtype in DTYPE_CODES:
-                file.add_bytes(keep.name, DTYPE_CODES[dtype], shape, data)
-            else:
-                self._write_in_full(file, keep, copy)
-        except OSError as error:
-            self._give_up(file, error)
-        except Exception as error:
-            self._faults.report("tensors not saved", f"Cannot save {keep.name!r}", error)
-        finally:
-            _release(data)
+    def write_tensors(self, file: StepFile, batch: list[tuple[Keep, Copy]]) -> None:
+        """Write what each Keep asks for."""
+        for keep, copy in batch:
+            dtype, shape, data = copy
+            try:
+                plain = self._plain.get(keep) or self._learn(keep)
+                if file.discarded:
+                    release(copy)
+                elif plain and type(data) is bytes and dtype in DTYPE_CODES:
+                    file.add_bytes(keep.name, DTYPE_CODES[dtype], shape, data)
+                else:
+                    try:
+                        self._write_in_full(file, keep, copy)
+                    finally:
+                        release(copy)
+            except OSError as error:
+                self._give_up(file, error)
+            except Exception as error:
+                self._faults.report("tensors not saved", f"Cannot save {keep.name!r}", error)
 
     def write_scalar(self, name: str, copy: Copy, at: StepId, time_us: int, metric: bool) -> None:
         """Add a one-element value to its series."""
         try:
             value = _load(copy).reshape(-1)[0]
         finally:
-            _release(copy[2])
+            release(copy)
         scalar = self._unmirrored[name] = Scalar(name, value, at, time_us)
         self._series.add(scalar)
         self._exports.add_curve(name, value, at, time_us)
@@ -142,6 +143,8 @@ class RunWriter:
     def _learn(self, keep: Keep) -> bool:
         self._collections.add_member(keep)
         plain = keep.raw and not (keep.reductions or keep.histogram or keep.metric)
+        if len(self._plain) >= _MAX_KEEPS:
+            self._plain.clear()
         self._plain[keep] = plain
         return plain
 
@@ -193,8 +196,3 @@ class RunWriter:
 def _load(copy: Copy) -> np.ndarray:
     dtype, shape, data = copy
     return data.load() if isinstance(data, Deferred) else as_array(data or b"", dtype, shape)
-
-
-def _release(data: object) -> None:
-    if isinstance(data, Deferred) and data.release:
-        data.release()

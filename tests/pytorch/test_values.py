@@ -135,8 +135,9 @@ def test_the_gpus_way_of_reducing_on_cpu_tensors(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("view", [lambda z: z, torch.conj, lambda z: z.conj().imag])
-def test_complex_values(saved, view):
-    z = torch.tensor([3 + 4j, -1j])
+@pytest.mark.parametrize("size", [1, 2])
+def test_complex_values(saved, view, size):
+    z = torch.tensor([3 + 4j, -1j][:size])
     expected = as_numpy(view(z.clone()))
     config = ReductionConfig(["mean"], ["max"], save_raw_tensor=True)
     tensor = saved(view(z), reduction_config=config, export_tensorboard=True)
