@@ -12,47 +12,47 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from smdebug_lite.profiler.host_counters import KernelFile
+
 
 class CpuLimit(NamedTuple):
     """A quota, in cores."""
 
     cores: float
-    group: Path
-    v1_usage_file: Path | None
+    usage: KernelFile
+    is_v2: bool
 
     def used_s(self) -> float:
         """The CPU time that the group has used so far."""
-        if self.v1_usage_file is not None:
-            return int(_read(self.v1_usage_file)) / 1e9
-        return _field(self.group / "cpu.stat", "usage_usec") / 1e6
+        return self.usage.field(b"usage_usec") / 1e6 if self.is_v2 else int(self.usage.read()) / 1e9
 
 
 class MemoryLimit(NamedTuple):
     """A limit, in bytes."""
 
     size: int
-    usage_file: Path
-    cache_field: str
+    usage: KernelFile
+    statistics: KernelFile
+    cache_field: bytes
 
     def used_bytes(self) -> int:
         """What the group holds, less the file cache that the kernel would drop first."""
-        cache = _field(self.usage_file.with_name("memory.stat"), self.cache_field)
-        return max(0, int(_read(self.usage_file)) - cache)
+        return int(self.usage.read()) - self.statistics.field(self.cache_field)
 
 
 def find_cpu_limit(proc: Path) -> CpuLimit | None:
     """The tightest CPU quota on the process whose folder in /proc is `proc`."""
     limits = []
     for group, _ in _groups(proc, ""):
-        quota, _, period = _read_or_empty(group / "cpu.max").partition(" ")
+        quota, _, period = _read(group / "cpu.max").partition(" ")
         if quota.isdigit():
-            limits.append(CpuLimit(int(quota) / int(period), group, None))
+            limits.append(CpuLimit(int(quota) / int(period), KernelFile(group / "cpu.stat"), True))
     accounts = {name: group for group, name in _groups(proc, "cpuacct")}
     for group, name in _groups(proc, "cpu"):
-        quota = _read_or_empty(group / "cpu.cfs_quota_us")
+        quota = _read(group / "cpu.cfs_quota_us")
         if quota.isdigit() and name in accounts:
             cores = int(quota) / int(_read(group / "cpu.cfs_period_us"))
-            limits.append(CpuLimit(cores, group, accounts[name] / "cpuacct.usage"))
+            limits.append(CpuLimit(cores, KernelFile(accounts[name] / "cpuacct.usage"), False))
     return min(limits, key=lambda limit: limit.cores, default=None)
 
 
@@ -60,23 +60,24 @@ def find_memory_limit(proc: Path) -> MemoryLimit | None:
     """The tightest memory limit on that process. v1 spells "none" as a huge number."""
     limits = []
     for controller, limit_file, usage_file, cache_field in (
-        ("", "memory.max", "memory.current", "inactive_file"),
-        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ("", "memory.max", "memory.current", b"inactive_file"),
+        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", b"total_inactive_file"),
     ):
         for group, _ in _groups(proc, controller):
-            size = _read_or_empty(group / limit_file)
+            size = _read(group / limit_file)
             if size.isdigit() and int(size):
-                limits.append(MemoryLimit(int(size), group / usage_file, cache_field))
+                files = KernelFile(group / usage_file), KernelFile(group / "memory.stat")
+                limits.append(MemoryLimit(int(size), *files, cache_field))
     return min(limits, key=lambda limit: limit.size, default=None)
 
 
 def _groups(proc: Path, controller: str) -> Iterator[tuple[Path, PurePosixPath]]:
     """The folder and name of the process's group and of each ancestor. "" stands for v2."""
-    entries = (line.split(":", 2) for line in _read_or_empty(proc / "cgroup").splitlines())
+    entries = (line.split(":", 2) for line in _read(proc / "cgroup").splitlines())
     own = next((PurePosixPath(e[2]) for e in entries if controller in e[1].split(",")), None)
     if own is None:
         return
-    for line in _read_or_empty(proc / "mountinfo").splitlines():
+    for line in _read(proc / "mountinfo").splitlines():
         mount, _, file_system = line.partition(" - ")
         kind, *_, options = file_system.split(" ")
         if kind != ("cgroup" if controller else "cgroup2"):
@@ -97,17 +98,7 @@ def _unescape(text: str) -> str:
 
 
 def _read(path: Path) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return os.fsdecode(file.readall()).strip()
-
-
-def _read_or_empty(path: Path) -> str:
     try:
-        return _read(path)
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
-
-
-def _field(path: Path, name: str) -> int:
-    words = _read(path).split()
-    return int(words[words.index(name) + 1])

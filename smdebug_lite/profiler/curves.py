@@ -1,7 +1,7 @@
 """Phase times and system load as TensorBoard curves, thinned so that a long run's file stays small.
 
-A curve's first 500 values are points of their own. After that each point is the mean of 2 values,
-for 250 points; then of 4, and so on. A million steps make some 3,200 points.
+A curve's first 200 values are points of their own. After that each point is the mean of 2 values,
+for 100 points; then of 4, and so on. A million steps make some 1,400 points.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from smdebug_lite.storage.system_file import Metric, Sample
 from smdebug_lite.storage.tensorboard import TensorBoardFile
 from smdebug_lite.storage.trace_writer import Span
 
-_POINTS_PER_WIDTH = 250
+_POINTS_PER_WIDTH = 100
 _MAX_USER_CURVES = 50
 
 
@@ -42,11 +42,14 @@ class Curves:
 
     def add_spans(self, spans: Iterable[Span]) -> None:
         """Add each phase's time to its step. A step is drawn once later steps have begun."""
+        last_step, mode, number, times = None, "", 0, {"": 0}
         for phase, name, start_us, end_us, _, step, _ in spans:
             if step is None or (phase == USER_PHASE and not self._draws(name)):
                 continue
-            mode, number = step[0].name, step[1]
-            times = self._phase_us.setdefault((number, mode), {})
+            if step is not last_step:
+                last_step, mode, number = step, step[0].name.lower(), step[1]
+                times = self._phase_us.setdefault((number, mode), {})
+                self._newest_step = max(self._newest_step, number)
             if phase.startswith(STEP_PHASE_PREFIX):
                 phase = "Step"
                 if self._previous_end and self._previous_end[:2] == (mode, number - 1):
@@ -56,7 +59,6 @@ class Curves:
                 phase = f"{phase}/{name}"
             times[phase] = times.get(phase, 0) + end_us - start_us
             times[""] = end_us
-            self._newest_step = max(self._newest_step, number)
         self._draw_steps(before=self._newest_step - 1)
 
     def add_samples(self, samples: Iterable[Sample], step: int) -> None:
@@ -90,7 +92,7 @@ class Curves:
             times = self._phase_us.pop((number, mode))
             time_us = times.pop("")
             for phase, duration_us in times.items():
-                self._add(f"{mode.lower()}_time_ms/{phase}", duration_us / 1000, number, time_us)
+                self._add(f"{mode}_time_ms/{phase}", duration_us / 1000, number, time_us)
 
     def _add(self, tag: str, value: float, step: int, time_us: int) -> None:
         curve = self._curves.get(tag) or self._curves.setdefault(tag, _Curve())

@@ -7,13 +7,16 @@ call. A figure that is not known is left out, never reported as 0.
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from smdebug_lite.profiler import cgroups
+from smdebug_lite.profiler.host_counters import PsutilCounters, host_counters
 from smdebug_lite.storage.system_file import Metric, Reading
 
 OWN_PROC = Path("/proc/self")
@@ -38,19 +41,13 @@ _SECONDS_PER_CHILD = 0.1
 class Cpu:
     """The cores that this process may run on; and overall, against its quota if that is less."""
 
-    def __init__(self, proc: Path = OWN_PROC) -> None:
-        self._times = psutil.cpu_times(percpu=True)
-        cores = list(range(len(self._times)))
+    def __init__(self, host: PsutilCounters, proc: Path = OWN_PROC) -> None:
+        self._host, self._times = host, host.core_times()
+        cores = list(self._times)
         with suppress(AttributeError, psutil.Error):  # macOS has no affinity.
             cores = [i for i in psutil.Process().cpu_affinity() or () if i in cores] or cores
-        self._cores = [
-            (
-                i,
-                Metric("cpu", f"cpu{i}", "CPUUtilization"),
-                Metric("cpu", f"cpu{i}", "I/OWaitPercentage"),
-            )
-            for i in cores
-        ]
+        per_core = "CPUUtilization", "I/OWaitPercentage"
+        self._cores = {i: [Metric("cpu", f"cpu{i}", what) for what in per_core] for i in cores}
         self._limit: cgroups.CpuLimit | None = None
         with suppress(OSError, ValueError):
             limit = cgroups.find_cpu_limit(proc)
@@ -58,26 +55,22 @@ class Cpu:
                 self._limit, self._used_s = limit, limit.used_s()
 
     def read(self, elapsed_s: float) -> list[Reading]:
-        before, self._times = self._times, psutil.cpu_times(percpu=True)
+        before, self._times = self._times, self._host.core_times()
         readings: list[Reading] = []
         busy, waiting = [], []
-        for index, busy_metric, waiting_metric in self._cores:
-            spent = [max(0, b - a) for a, b in zip(before[index], self._times[index], strict=True)]
-            share = dict(zip(before[index]._fields, spent, strict=True))
-            # Linux counts a guest's time under "user" as well.
-            total = sum(spent) - share.get("guest", 0) - share.get("guest_nice", 0)
-            if total <= 0:
+        for core, (busy_metric, waiting_metric) in self._cores.items():
+            then, now = before.get(core), self._times.get(core)
+            if not (then and now and now[2] > then[2]):
                 continue
-            unused = share["idle"] + share.get("iowait", 0) + share.get("steal", 0)
-            busy.append(max(0, 100 * (1 - unused / total)))
+            total = now[2] - then[2]
+            busy.append(_percent(now[0] - then[0], total))
             readings.append((busy_metric, busy[-1]))
-            if "iowait" in share:
-                waiting.append(100 * share["iowait"] / total)
+            if now[1] is not None and then[1] is not None:
+                waiting.append(_percent(now[1] - then[1], total))
                 readings.append((waiting_metric, waiting[-1]))
         if self._limit is not None:
-            used_before_s, self._used_s = self._used_s, self._limit.used_s()
-            cores_used = (self._used_s - used_before_s) / elapsed_s
-            readings.append((CPU, min(100, 100 * cores_used / self._limit.cores)))
+            before_s, self._used_s = self._used_s, self._limit.used_s()
+            readings.append((CPU, _percent(self._used_s - before_s, elapsed_s * self._limit.cores)))
         elif busy:
             readings.append((CPU, sum(busy) / len(busy)))
         if waiting:
@@ -85,63 +78,43 @@ class Cpu:
         return readings
 
 
+def _percent(part: float, whole: float) -> float:
+    # The kernel's I/O wait can run backwards, and a quota can be overdrawn for a moment.
+    return 0 if part <= 0 else 100 if part >= whole else 100 * part / whole
+
+
 class Memory:
     """Memory in use, against the job's limit if that is less than the machine has."""
 
-    def __init__(self, proc: Path = OWN_PROC) -> None:
+    def __init__(self, host: PsutilCounters, proc: Path = OWN_PROC) -> None:
+        self._host = host
         self._limit: cgroups.MemoryLimit | None = None
         with suppress(OSError, ValueError):
             limit = cgroups.find_memory_limit(proc)
-            if limit is not None and limit.size < psutil.virtual_memory().total:
-                limit.used_bytes()
+            if limit is not None and limit.size < host.memory()[1]:
+                limit.used_bytes()  # A limit whose use cannot be read is no help.
                 self._limit = limit
 
     def read(self, elapsed_s: float) -> list[Reading]:
         if self._limit is not None:
-            return [(MEMORY, 100 * self._limit.used_bytes() / self._limit.size)]
-        memory = psutil.virtual_memory()
-        return [(MEMORY, 100 * (1 - memory.available / memory.total))]
+            return [(MEMORY, _percent(self._limit.used_bytes(), self._limit.size))]
+        available, total = self._host.memory()
+        return [(MEMORY, _percent(total - available, total))]
 
 
-class _Rates:
-    """Turns counters into rates. One that falls, as when a device goes, gives no rate that time."""
+class Rates:
+    """Turns counts into rates. One that falls, as when a device goes, gives no rate that time."""
 
-    def __init__(self) -> None:
-        self._counts = self._count()
-
-    def _count(self) -> dict[Metric, int]:
-        raise NotImplementedError
+    def __init__(self, count: Callable[[], tuple[int, ...]], metrics: tuple[Metric, ...]) -> None:
+        self._count, self._metrics, self._counts = count, metrics, count()
 
     def read(self, elapsed_s: float) -> list[Reading]:
         before, self._counts = self._counts, self._count()
         return [
-            (metric, (count - before[metric]) / elapsed_s)
-            for metric, count in self._counts.items()
-            if metric in before and count >= before[metric]
+            (metric, (now - then) / elapsed_s)
+            for metric, then, now in zip(self._metrics, before, self._counts, strict=False)
+            if now >= then
         ]
-
-
-class Disks(_Rates):
-    """The machine's disks together."""
-
-    def _count(self) -> dict[Metric, int]:
-        disks = psutil.disk_io_counters(nowrap=False)
-        if disks is None:
-            return {}
-        operations = disks.read_count + disks.write_count
-        return {IOPS: operations, DISK_READ: disks.read_bytes, DISK_WRITE: disks.write_bytes}
-
-
-class Network(_Rates):
-    """The network interfaces that the job sees together, without loopback."""
-
-    def _count(self) -> dict[Metric, int]:
-        cards = psutil.net_io_counters(pernic=True, nowrap=False)
-        outward = [card for name, card in cards.items() if name not in ("lo", "lo0")]
-        return {
-            RECEIVED: sum(card.bytes_recv for card in outward),
-            SENT: sum(card.bytes_sent for card in outward),
-        }
 
 
 class ProcessTree:
@@ -186,3 +159,15 @@ class ProcessTree:
                 self._children[child.pid] = entry
         pause_s = max(_LIST_TREE_EVERY_S, (time.thread_time() - started_s) / _LIST_TREE_CPU_SHARE)
         self._list_at_s = time.monotonic() + pause_s
+
+
+def makers() -> list[Callable[[], Any]]:
+    """A function for each gauge, which makes it or raises."""
+    host = host_counters()
+    return [
+        partial(Cpu, host),
+        partial(Memory, host),
+        partial(Rates, host.disks, (IOPS, DISK_READ, DISK_WRITE)),
+        partial(Rates, host.network, (RECEIVED, SENT)),
+        ProcessTree,
+    ]

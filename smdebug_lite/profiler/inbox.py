@@ -8,8 +8,10 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any, TypeVar
 
+from smdebug_lite.core.clock import EPOCH_OFFSET_NS
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.storage.system_file import Sample
 from smdebug_lite.storage.trace_writer import Span, Step, Thread
@@ -89,6 +91,28 @@ class Inbox:
                 self._dropped[what] -= count
                 message = f"The profiler drops {what}: they come faster than the disk takes them"
                 faults.report(f"{what} dropped", message, count=count)
+
+
+class UserSpan:
+    """Times a `with` block. Each call in Python costs a tenth of the whole, so it makes few."""
+
+    __slots__ = ("_start_ns", "_step", "inbox", "name")
+    inbox: Inbox
+    name: str
+
+    def __enter__(self) -> None:
+        self._step = self.inbox.step
+        self._start_ns = perf_counter_ns()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        end_us = (perf_counter_ns() + EPOCH_OFFSET_NS) // 1000
+        start_us = (self._start_ns + EPOCH_OFFSET_NS) // 1000
+        spans = self.inbox.spans
+        if len(spans) < _WAKE_AT_SPANS:
+            thread = this_thread.identity
+            spans.append((USER_PHASE, self.name, start_us, end_us, thread, self._step, None))
+        else:
+            self.inbox.add_span(USER_PHASE, self.name, start_us, end_us, self._step)
 
 
 def take_all(queue: deque[_T]) -> list[_T]:

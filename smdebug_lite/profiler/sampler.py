@@ -13,8 +13,6 @@ from smdebug_lite.profiler import gauges
 from smdebug_lite.profiler.gpus import Gpus
 from smdebug_lite.storage.system_file import Reading, Sample
 
-_GAUGES = (gauges.Cpu, gauges.Memory, gauges.Disks, gauges.Network, gauges.ProcessTree)
-
 # The kernel counts CPU time in ticks of 10 ms, so a share of less time than this means little.
 _SHORTEST_US = 30_000
 
@@ -41,7 +39,7 @@ class Sampler:
 
     def _run(self) -> None:
         gpus = Gpus()
-        working = [gpus, *filter(None, map(_try, _GAUGES))]
+        working = [gpus, *filter(None, map(_try, _try(gauges.makers) or ()))]
         start_us = last_us = now_us()
         stopping = False
         while not stopping:

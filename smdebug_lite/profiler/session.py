@@ -9,14 +9,13 @@ from __future__ import annotations
 import os
 import weakref
 from contextlib import AbstractContextManager, nullcontext
-from time import perf_counter_ns
 
 from smdebug_lite.core import environment
-from smdebug_lite.core.clock import EPOCH_OFFSET_NS, now_us
+from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
-from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX, USER_PHASE, Inbox
+from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX, Inbox, UserSpan
 from smdebug_lite.profiler.plugs import LoaderTap, Tracer
 from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
 from smdebug_lite.profiler.writer import Writer
@@ -24,22 +23,6 @@ from smdebug_lite.profiler.writer import Writer
 _STEP_PHASES = {mode: f"{STEP_PHASE_PREFIX}{mode.name}" for mode in ModeKeys}
 _NO_SPAN = nullcontext()
 _open_profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()
-
-
-class _UserSpan:
-    __slots__ = ("_inbox", "_name", "_start_ns", "_step")
-
-    def __init__(self, inbox: Inbox, name: str) -> None:
-        self._inbox, self._name = inbox, name
-
-    def __enter__(self) -> None:
-        self._step = self._inbox.step
-        self._start_ns = perf_counter_ns()
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        end_us = (perf_counter_ns() + EPOCH_OFFSET_NS) // 1000
-        start_us = (self._start_ns + EPOCH_OFFSET_NS) // 1000
-        self._inbox.add_span(USER_PHASE, self._name, start_us, end_us, self._step)
 
 
 class Profiler:
@@ -123,7 +106,11 @@ class Profiler:
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Times a `with` block of the user's, on any thread. It does not lengthen the step."""
-        return _UserSpan(self._inbox, str(name)) if self.enabled else _NO_SPAN
+        if not self.enabled:
+            return _NO_SPAN
+        span = UserSpan()
+        span.inbox, span.name = self._inbox, str(name)
+        return span
 
     def close(self) -> None:
         """Write what is left, and mark the output as ended. Safe to repeat."""

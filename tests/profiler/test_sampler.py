@@ -13,6 +13,12 @@ from hypothesis import strategies as st
 
 from smdebug_lite.profiler import cgroups, gauges
 from smdebug_lite.profiler.gpus import Gpus
+from smdebug_lite.profiler.host_counters import (
+    KernelFile,
+    LinuxCounters,
+    PsutilCounters,
+    host_counters,
+)
 from smdebug_lite.profiler.sampler import next_sample_us
 from tests.profiler.helpers import readings_in, wait_until
 
@@ -85,6 +91,38 @@ def test_the_process_tree_includes_a_child():
     assert dict(tree.read(elapsed_s=2))[gauges.PROCESS_RSS] < values[gauges.PROCESS_RSS] - 190e6
 
 
+@on_linux
+def test_the_counts_from_proc_lie_between_two_of_psutils():
+    def counts(source, per_second):
+        cores = source.core_times()[0][2] / per_second
+        return [cores, source.memory()[1], *source.network()]
+
+    def real_disks():
+        disks = psutil.disk_io_counters(perdisk=True).items()
+        real = [io for name, io in disks if os.path.exists(f"/sys/block/{name}/device")]
+        rows = [(io.read_count + io.write_count, io.read_bytes, io.write_bytes) for io in real]
+        return [sum(column) for column in zip(*rows, strict=True)]
+
+    linux, portable = LinuxCounters(), PsutilCounters()
+    before = counts(portable, 1) + real_disks()
+    ours = counts(linux, os.sysconf("SC_CLK_TCK")) + list(linux.disks())
+    after = counts(portable, 1) + real_disks()
+    for low, value, high in zip(before, ours, after, strict=True):
+        assert low - 1e-3 <= value <= high + 1e-3
+
+
+@on_linux
+def test_a_kernel_file_of_many_pages_is_read_whole():
+    assert KernelFile("/proc/self/smaps").read().count(b"\nRss:") > 50
+
+
+def test_a_count_that_falls_gives_no_rate():
+    counts = iter([(100, 100), (150, 0), (150, 30)])
+    rates = gauges.Rates(counts.__next__, (gauges.RECEIVED, gauges.SENT))
+    assert rates.read(elapsed_s=0.5) == [(gauges.RECEIVED, 100)]
+    assert rates.read(elapsed_s=2) == [(gauges.RECEIVED, 0), (gauges.SENT, 15)]
+
+
 def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -136,7 +174,7 @@ def cgroup_v1(folder):
 @pytest.mark.parametrize("lay_out", [cgroup_v1, cgroup_v2])
 def test_use_is_measured_against_the_cgroups_limits(tmp_path, lay_out):
     later = lay_out(tmp_path)
-    cpu, memory = gauges.Cpu(tmp_path / "proc"), gauges.Memory(tmp_path / "proc")
+    cpu, memory = (kind(host_counters(), tmp_path / "proc") for kind in (gauges.Cpu, gauges.Memory))
     write_files(tmp_path, later)
     assert dict(cpu.read(elapsed_s=2))[gauges.CPU] == pytest.approx(80)  # 0.8 s of 2 s * 0.5 cores
     assert memory.read(elapsed_s=2) == [(gauges.MEMORY, 25)]
@@ -148,7 +186,7 @@ def test_without_limits_use_is_measured_against_the_machine(tmp_path):
     write_files(tmp_path, unlimited)
     assert cgroups.find_cpu_limit(tmp_path / "proc") is None
     for proc in (tmp_path / "proc", tmp_path / "none"):
-        [(_, percent)] = gauges.Memory(proc).read(elapsed_s=1)
+        [(_, percent)] = gauges.Memory(host_counters(), proc).read(elapsed_s=1)
         assert percent == pytest.approx(psutil.virtual_memory().percent, abs=5)
 
 

@@ -259,6 +259,6 @@ def test_long_curves_are_thinned_to_means(tmp_path):
     )
     curves.close()
     points = scalars(tmp_path)["train_time_ms/Forward"]
-    assert len(points) < 2000 and list(points)[:500] == list(range(500)) and 19_999 in points
+    assert len(points) < 900 and list(points)[:200] == list(range(200)) and 19_999 in points
     for previous, step in zip([-1, *points], points, strict=False):
         assert points[step] == (previous + 1 + step) / 2
