@@ -213,7 +213,7 @@ class Trial:
             pause = _FIRST_PAUSE_SECONDS
             while run.state(step, mode) is StepState.NOT_YET_AVAILABLE:
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise StepNotYetAvailable(step, mode)
+                    raise self._timed_out(step, mode, timeout)
                 time.sleep(min(pause, left))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
                 run.refresh()
@@ -221,6 +221,14 @@ class Trial:
                 if run.ended and step > (last := self._last_saved(mode)):
                     raise NoMoreData(step, mode, last)
                 raise run.unavailable(step, mode)
+
+    def _timed_out(self, step: int, mode: ModeKeys, timeout: float | None) -> StepNotYetAvailable:
+        error = StepNotYetAvailable(step, mode)
+        error.args = (  # Its usual advice is to wait.
+            f"{self.path} has not completed {mode.name} step {step} within {timeout} s. "
+            "Check that its job and all its workers still run, or give a longer timeout.",
+        )
+        return error
 
     def _last_saved(self, mode: ModeKeys) -> int:
         return next(reversed(self._run.table.ordered[mode]), -1)

@@ -70,7 +70,7 @@ def test_refreshing_is_held_only_within_the_block(tmp_path):
 def test_waiting(tmp_path):
     worker = Worker(tmp_path)
     trial = create_trial(tmp_path)
-    with pytest.raises(errors.StepNotYetAvailable, match="step 4"):
+    with pytest.raises(errors.StepNotYetAvailable, match=r"step 4 within 0\.05 s"):
         trial.wait_for_steps([4], timeout=0.05)
 
     def write():
