@@ -38,6 +38,9 @@ VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # Read by torch.profiler. Detailed profiling sets it, if it is unset, to keep that quiet.
 KINETO_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
+# Where Email and SMS actions find SNS. Without it, boto3's own settings decide.
+AWS_REGION = "AWS_REGION"
+
 # Set by torchrun and similar launchers; read before torch.distributed is initialised.
 RANK = "RANK"
 WORLD_SIZE = "WORLD_SIZE"

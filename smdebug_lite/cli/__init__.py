@@ -1,0 +1,52 @@
+"""The command line. Each command is a module, listed here. docs/cli.md is the manual."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Sequence
+
+import click
+
+from smdebug_lite.cli import check, ls, rules, show, timeline
+from smdebug_lite.cli.output import echo_json, safe
+from smdebug_lite.core.version import VERSION
+from smdebug_lite.exceptions import SMDebugError
+
+__all__ = ["main"]
+
+# 1 is kept for "issues found", so that no failure can pass for it.
+_FAILED = 2
+_INTERRUPTED = 130
+
+
+@click.group(
+    commands=[check.check, ls.ls, rules.rules, show.show, timeline.timeline],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(VERSION, message="%(prog)s %(version)s")
+def program() -> None:
+    """Look into a recorded training run, and check it for faults."""
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    args = sys.argv[1:] if args is None else list(args)
+    try:
+        return program.main(args, "smdebug-lite", standalone_mode=False) or 0
+    except click.Abort:
+        return _INTERRUPTED
+    except SystemExit:  # click's answer to a closed pipe, as in `smdebug-lite ls RUN | head`.
+        return _FAILED
+    except click.ClickException as error:
+        message = error.format_message()
+        error.show()
+    except (SMDebugError, OSError) as error:
+        message = str(error)
+        click.echo(f"Error: {safe(message)}", err=True)
+    except Exception as error:
+        message = f"{type(error).__name__}: {error}"
+        traceback.print_exc()
+    if "--json" in args:
+        echo_json({**({"findings": []} if args[0] == "check" else {}), "error": message})
+    return _FAILED

@@ -1,0 +1,65 @@
+"""`timeline`: steps, operators and system load on one clock, for Perfetto and TensorBoard."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+import sys
+
+import click
+
+from smdebug_lite.cli import output
+from smdebug_lite.core.modes import as_mode
+from smdebug_lite.exceptions import SMDebugFileNotFoundError
+from smdebug_lite.profiler.merge_timelines import MergedTimeline, MergeUnit
+from smdebug_lite.rules.builtin.system import TO_PROFILE
+from smdebug_lite.rules.source import Source
+from smdebug_lite.storage.trace_reader import list_trace_files
+
+
+@click.command()
+@click.argument("run")
+@click.option("--steps", metavar="START[:END]", help="Only these steps; END is not included.")
+@output.mode_option
+@click.option("-o", "--output", "folder", metavar="DIR", help="Write here, and not into RUN.")
+@output.profiler_dir_option
+@output.json_option
+def timeline(
+    run: str,
+    steps: str | None,
+    mode: str | None,
+    folder: str | None,
+    profiler_dir: str | None,
+    as_json: bool,
+) -> None:
+    """Merge a run's profiles into one trace, for Perfetto and TensorBoard."""
+    bounds = re.fullmatch(r"(\d+)(?::(\d+))?", steps or "0")
+    if bounds is None or (mode and not steps):
+        raise click.UsageError("Give --steps one step or a range, as in --steps 10:20.")
+    source = Source(run, profiler_dir)
+    source.require_data()
+    if not list_trace_files(source.profiler_dir):
+        raise SMDebugFileNotFoundError(
+            f"{source.profiler_dir} has no timeline. If the profiler wrote elsewhere, name that "
+            f"folder with --profiler-dir. {TO_PROFILE}"
+        )
+    folder = os.path.abspath(os.path.expanduser(folder or source.path))
+    merged = MergedTimeline(source.profiler_dir, output_directory=folder)
+    if sys.stderr.isatty():
+        click.echo("Merging...", err=True)
+    if steps:
+        start = int(bounds[1])
+        end, within = int(bounds[2] or start + 1), as_mode(mode) if mode else None
+        trace = merged.merge_timeline(start, end, MergeUnit.STEP, mode=within)
+    else:
+        trace = merged.merge_timeline(0, math.inf)
+    boards = os.path.join(folder, "tensorboard")
+    if as_json:
+        output.echo_json({"trace": trace, "tensorboard": boards})
+    else:
+        click.echo(output.safe(f"Wrote {trace}"))
+        click.echo(
+            output.safe(f"Open it in Perfetto, or run: tensorboard --logdir {shlex.quote(boards)}")
+        )

@@ -1,0 +1,251 @@
+"""What to do when a rule finds issues.
+
+An action is a callable that takes the `Finding`. Each runs in a thread of its own, so one that
+fails or hangs is reported and holds up nothing. What leaves the machine is the finding and the
+run's path, never a tensor.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from smdebug_lite.core.log import logger
+from smdebug_lite.exceptions import SMDebugRuntimeError, SMDebugTypeError, SMDebugValueError
+from smdebug_lite.rules import sns
+from smdebug_lite.rules.findings import Finding, Status
+from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.stop_request import request_stop
+from smdebug_lite.storage.store import LocalStore
+
+# How long the actions may take, once the rules are done.
+PATIENCE_SECONDS = 60.0
+
+
+class Action:
+    """A built-in action. `action_parameters` is its entry in the SDK's `action_json`."""
+
+    def __init__(self, **parameters: str) -> None:
+        self.action_parameters = {**parameters, "name": type(self).__name__.lower()}
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+    def serialize(self) -> str:
+        """As the SDK sends it: JSON with a backslash before each quote."""
+        return json.dumps(self.action_parameters).replace('"', '\\"')
+
+    def run(self, finding: Finding, run: str) -> str:
+        """Act on a finding about the run at this path, and say what was done."""
+        raise NotImplementedError
+
+
+AnyAction = Action | Callable[[Finding], Any]
+
+
+class StopTraining(Action):
+    """Has the job close its run and exit before its next step.
+
+    The job is the one that writes the run, whatever `training_job_prefix` says.
+    """
+
+    def __init__(self, training_job_prefix: str | None = None) -> None:
+        self.use_default_training_job_prefix = training_job_prefix is None
+        if training_job_prefix is None:
+            super().__init__()
+        else:
+            form = r"[a-zA-Z0-9-]+", "letters, digits and hyphens"
+            super().__init__(
+                training_job_prefix=_checked("training_job_prefix", training_job_prefix, *form)
+            )
+
+    def update_training_job_prefix_if_not_specified(self, training_job_name: str) -> None:
+        """Make the prefix this job's name, unless one was given."""
+        if self.use_default_training_job_prefix:
+            self.action_parameters["training_job_prefix"] = training_job_name
+
+    def run(self, finding: Finding, run: str) -> str:
+        store = LocalStore(run)
+        latest = {attempt.worker: attempt for attempt in read_attempts(store)}.values()
+        running = [attempt for attempt in latest if attempt.is_running() is not False]
+        if latest and not running:
+            return "The job had ended already."
+        if not running:
+            raise SMDebugRuntimeError(f"No hook of smdebug_lite is writing to {run}.")
+        if finding.step is not None and finding.step < min(a.first_step for a in running):
+            return "The job goes on: it was resumed after this step."
+        request_stop(store, finding.headline())
+        return STOP_REQUESTED
+
+
+STOP_REQUESTED = "Asked the job to stop."
+
+
+class Email(Action):
+    """Sends the finding through the SNS topic SMDebugRules. The address must confirm it once."""
+
+    def __init__(self, email_address: str) -> None:
+        form = r"[^@\s\"\\]+@[^@\s\"\\]+\.[^@\s\"\\.]+", "an address such as ana@example.com"
+        super().__init__(endpoint=_checked("email_address", email_address, *form))
+
+    def run(self, finding: Finding, run: str) -> str:
+        return sns.send_email(self.action_parameters["endpoint"], finding, run)
+
+
+class SMS(Action):
+    """Sends the finding as a text message, through SNS."""
+
+    def __init__(self, phone_number: str) -> None:
+        form = r"\+[0-9]{1,15}", "a plus sign and up to 15 digits, as in +15555550100"
+        super().__init__(endpoint=_checked("phone_number", phone_number, *form))
+
+    def run(self, finding: Finding, run: str) -> str:
+        return sns.send_sms(self.action_parameters["endpoint"], finding, run)
+
+
+class Webhook(Action):
+    """Posts the finding as JSON, with the keys `run` and, for chat services, `text` added."""
+
+    def __init__(
+        self, url: str, headers: Mapping[str, str] | None = None, timeout: float = 10
+    ) -> None:
+        form = r"https?://[^\s/?#]+\S*", "an address that starts with http:// or https://"
+        super().__init__(endpoint=_checked("url", url, *form))
+        self._headers = {"Content-Type": "application/json", **(headers or {})}
+        self._timeout = timeout
+
+    def run(self, finding: Finding, run: str) -> str:
+        from urllib import error, request  # Slow to import, and rarely needed.
+
+        class NoRedirect(request.HTTPRedirectHandler):
+            """A redirected POST would arrive without its body, and pass for delivered."""
+
+            def redirect_request(self, *args: Any) -> None:
+                return None
+
+        url = self.action_parameters["endpoint"]
+        host = urlsplit(url).hostname  # The rest of such an address is often a secret.
+        body = json.dumps({**finding.to_dict(), "run": run, "text": f"{finding} Run: {run}"})
+        post = request.Request(url, body.encode(), self._headers, method="POST")
+        try:
+            request.build_opener(NoRedirect).open(post, timeout=self._timeout).close()
+        except error.HTTPError as refusal:
+            refusal.close()
+            raise SMDebugRuntimeError(f"{host} answered {refusal.code} {refusal.reason}.") from None
+        except OSError as failure:
+            cause = getattr(failure, "reason", failure)
+            raise SMDebugRuntimeError(f"Cannot reach {host}: {cause}.") from None
+        return f"Posted to {host}."
+
+
+class ActionList:
+    """Several actions."""
+
+    def __init__(self, *actions: AnyAction) -> None:
+        for action in actions:
+            if not (isinstance(action, Action) or callable(action)) or isinstance(action, type):
+                raise SMDebugTypeError(
+                    "An action is StopTraining(), Email(...), SMS(...), Webhook(...) or a function "
+                    f"that takes the finding, not {action!r:.80}."
+                )
+        self.actions = list(actions)
+
+    def update_training_job_prefix_if_not_specified(self, training_job_name: str) -> None:
+        """Make each StopTraining's prefix this job's name, unless one was given."""
+        for action in self.actions:
+            if isinstance(action, StopTraining):
+                action.update_training_job_prefix_if_not_specified(training_job_name)
+
+    def serialize(self) -> str:
+        """As the SDK sends it, without the actions that only work locally."""
+        known = (a for a in self.actions if isinstance(a, StopTraining | Email | SMS))
+        return f"[{', '.join(action.serialize() for action in known)}]"
+
+
+def as_actions(actions: Any) -> tuple[AnyAction, ...]:
+    """From None, one action, an ActionList or a list."""
+    if isinstance(actions, ActionList):
+        return tuple(actions.actions)
+    listed = actions if isinstance(actions, list | tuple) else [actions] * (actions is not None)
+    return tuple(ActionList(*listed).actions)
+
+
+def parse_actions(action_str: str | None) -> tuple[AnyAction, ...]:
+    """The inverse of `serialize`. It takes plain JSON too."""
+    if not action_str:
+        return ()
+    kinds: dict[str, Any] = {"stoptraining": StopTraining, "email": Email, "sms": SMS}
+    try:
+        content = json.loads(action_str.replace('\\"', '"'))
+        entries = content if isinstance(content, list) else [content]
+        named = [(kinds[entry["name"].lower()], entry) for entry in entries]
+        return tuple(kind() if kind is StopTraining else kind(e["endpoint"]) for kind, e in named)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise SMDebugValueError(
+            f"{action_str!r:.200} is not a list of actions. Write it as "
+            '[{"name": "stoptraining"}, {"name": "email", "endpoint": "ana@example.com"}].'
+        ) from None
+
+
+class Dispatcher:
+    """Runs the actions of findings about one run, and collects what became of them."""
+
+    def __init__(self, run: str, on_stop: Callable[[Finding], None] | None = None) -> None:
+        self._run, self._on_stop = run, on_stop
+        self._started: dict[int, list[tuple[threading.Thread, dict[str, Any]]]] = {}
+
+    def start(self, finding: Finding, actions: Iterable[AnyAction]) -> None:
+        """Set off these actions, if the finding is an issue. Returns at once."""
+        for action in actions if finding.status is Status.ISSUES_FOUND else ():
+            name = getattr(action, "__name__", type(action).__name__)
+            outcome = {"action": name, "ok": False, "detail": ""}
+            thread = threading.Thread(
+                target=self._act, args=(action, finding, outcome), name="smdebug_lite action"
+            )
+            thread.daemon = True
+            self._started.setdefault(id(finding), []).append((thread, outcome))
+            thread.start()
+
+    def finish(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Wait for the actions, and give the findings with their outcomes."""
+        deadline, result = time.monotonic() + PATIENCE_SECONDS, []
+        for finding in findings:
+            outcomes = []
+            for thread, outcome in self._started.pop(id(finding), ()):
+                thread.join(max(0.0, deadline - time.monotonic()))
+                if thread.is_alive():
+                    _fail(finding, outcome, f"It had not returned after {PATIENCE_SECONDS:g} s.")
+                outcomes.append(dict(outcome))
+            result.append(dataclasses.replace(finding, actions=(*finding.actions, *outcomes)))
+        return result
+
+    def _act(self, action: AnyAction, finding: Finding, outcome: dict[str, Any]) -> None:
+        try:
+            if isinstance(action, Action):
+                outcome["detail"] = action.run(finding, self._run)
+            else:
+                action(finding)
+            outcome["ok"] = True
+            if outcome["detail"] == STOP_REQUESTED and self._on_stop:
+                self._on_stop(finding)
+        except SMDebugRuntimeError as error:
+            _fail(finding, outcome, str(error))
+        except BaseException as error:
+            _fail(finding, outcome, f"{type(error).__name__}: {error}")
+
+
+def _fail(finding: Finding, outcome: dict[str, Any], detail: str) -> None:
+    outcome["detail"] = detail
+    logger.warning("Action %s of rule %s failed. %s", outcome["action"], finding.rule, detail)
+
+
+def _checked(name: str, value: object, pattern: str, wanted: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(pattern, value):
+        raise SMDebugValueError(f"{name} must be {wanted}, not {value!r:.80}.")
+    return value

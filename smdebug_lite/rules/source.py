@@ -1,0 +1,132 @@
+"""The files that rules work from, and the one place where they reach below a trial's surface."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.records import StepId
+from smdebug_lite.rules.saved import Saved
+from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.attempts import Attempt, read_attempts
+from smdebug_lite.storage.store import LocalStore, local_path
+from smdebug_lite.trials import Tensor, Trial, create_trial
+from smdebug_lite.trials.steps import Names, Part
+
+_MODES = {mode.value: mode for mode in ModeKeys}
+
+
+class Source:
+    """A run, which need not exist yet, and its profiler's output. It changes only in `refresh`.
+
+    `started_us` is when the job's process began, if the caller knows.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        profiler_dir: str | os.PathLike[str] | None = None,
+        started_us: int | None = None,
+    ) -> None:
+        self.path = local_path("run", path)
+        self.profiler_dir = Path(local_path("profiler_dir", profiler_dir or self.path))
+        self.store = LocalStore(self.path)
+        self.trial = Trial(os.path.basename(self.path), self.store)
+        self.trial.dynamic_refresh = False
+        self.run = self.trial._run
+        self.ended = False
+        self.after_step: Callable[[], None] = lambda: None  # For whoever keeps a step's values.
+        self._started_us = started_us
+        self._tensors: dict[str, Tensor] = {}
+
+    def has_profiles(self) -> bool:
+        """Whether a profiler has begun to write."""
+        folders = (trace_layout.FRAMEWORK, trace_layout.SYSTEM)
+        return any((self.profiler_dir / folder).is_dir() for folder in folders)
+
+    def require_data(self) -> None:
+        """Raise, naming the closest runs, unless there is a run or profiler output."""
+        if str(self.profiler_dir) != self.path:
+            create_trial(self.profiler_dir, profiler=True)
+        if not (self.has_profiles() and os.path.isdir(self.path)) and not self.run.job.workers:
+            create_trial(self.path)
+
+    def refresh(self, job_is_gone: bool = False) -> None:
+        """Take in new files. `job_is_gone` is for a caller who has seen the job's process end."""
+        only_profiled = not self.run.job.workers and trace_layout.has_ended(self.profiler_dir)
+        self.run.refresh()
+        self.run.job.refresh()  # A step that has just come may have brought new members.
+        self.ended = self.run.ended or job_is_gone or (only_profiled and not self.run.job.workers)
+
+    def complete_up_to(self) -> float:
+        """The last global step that no worker will add to."""
+        return math.inf if self.ended else self.run.complete_up_to
+
+    def steps_after(self, step: int) -> list[int]:
+        """The complete saved steps that follow this global step."""
+        steps = self.run.table.ordered[ModeKeys.GLOBAL]
+        return steps[bisect_right(steps, step) : bisect_right(steps, self.complete_up_to())]
+
+    def parts(self, step: int) -> dict[str, Part]:
+        """Each worker's part of a saved step."""
+        return self.run.table.parts.get(step, {})
+
+    def saved(self, name: str, worker: str, part: Part) -> Saved:
+        """A tensor of a part. Nothing is read yet."""
+        tensor = self._tensors.get(name) or self._tensors.setdefault(name, Tensor(name, self.run))
+        return Saved(name, worker, part.at, tensor, part)
+
+    def find(self, name: str, worker: str, step: int) -> Saved | None:
+        """A tensor or scalar at a global step, if this worker saved it there."""
+        if (part := self.parts(step).get(worker)) and name in part.names.tensors:
+            return self.saved(name, worker, part)
+        series = self.run.scalars.get(name, {}).get(worker)
+        if series is None or (position := series.positions(ModeKeys.GLOBAL).get(step)) is None:
+            return None
+        at, _, value = series.row(position)
+        return Saved.of_value(name, worker, at, value)
+
+    def scalars(self, name: str, worker: str, position: int, up_to: float) -> Iterator[Saved]:
+        """The values of a series from a position on, as far as a global step."""
+        for rows in self.run.scalars[name][worker].since(position):
+            for number in range(len(rows)):
+                step, mode_step, _, mode, _ = rows.item(number)
+                if step > up_to:
+                    return
+                at = StepId(step, _MODES[mode], mode_step)
+                yield Saved.of_value(name, worker, at, rows["value"][number : number + 1])
+
+    def names(self, pattern: str = "") -> list[str]:
+        """The sorted names of the tensors and scalars in which `pattern` is found."""
+        return sorted(filter(re.compile(pattern).search, self.run.tensor_names()))
+
+    def in_collection(self, name: str, collections: Iterable[str]) -> bool:
+        """Whether a tensor is a member of one of these collections."""
+        known = self.run.job.collections
+        return any(c in known and (c == "all" or known[c].matches(name)) for c in collections)
+
+    def attempts(self) -> list[Attempt]:
+        """Each worker's starts of the job, oldest first."""
+        return read_attempts(self.store)
+
+    def started_us(self) -> int | None:
+        """When the job began, as early as is known: at its launch, or else with its first hook."""
+        starts = [attempt.start_us for attempt in self.attempts()] + [self._started_us]
+        return min((start for start in starts if isinstance(start, int)), default=None)
+
+    def now_us(self) -> int:
+        """The wall clock, by which files are dated."""
+        return time.time_ns() // 1000
+
+
+def in_written_order(names: Names) -> list[str]:
+    """A step's tensors in the order in which the job made them."""
+    of_reduction = {r: name for name, own in names.reductions.items() for r in own.values()}
+    written = dict.fromkeys(of_reduction.get(record, record) for record in names.records)
+    return [*written, *sorted(names.tensors - written.keys())]
