@@ -41,6 +41,8 @@ ALIASES: dict[str, dict[str, str]] = {
     "profiler.system_profiler_file_parser": {"profiler": "ProfilerSystemEvents"},
     "profiler.tf_profiler_parser": {"profiler": "SMProfilerEvents TensorboardProfilerEvents"},
     "pytorch.singleton_utils": {"pytorch": "get_hook set_hook del_hook"},
+    "tensorflow.constants": {"tensorflow.collection": "TF_DEFAULT_SAVED_COLLECTIONS=ON_BY_DEFAULT"},
+    "tensorflow.singleton_utils": {"tensorflow": "get_hook set_hook del_hook"},
 }
 
 

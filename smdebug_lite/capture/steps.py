@@ -40,6 +40,13 @@ class StepCounter:
         self._began[name] = now
         return at
 
+    def skip(self, count: int) -> None:
+        """Count steps that ran in one call with the latest, and are taken to share its time."""
+        if at := self.at:
+            self.at = StepId(at.step + count, at.mode, at.mode_step + count)
+            self._attempt.next_step += count
+            self._attempt.next_mode_steps[at.mode._name_] += count
+
     def retreat(self) -> None:
         """Take back the latest `advance`, for a step that found no data."""
         if self.at and self.time:

@@ -1,0 +1,79 @@
+"""What the Keras hook and the session hook share."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from smdebug_lite.capture.hook import BaseHook
+from smdebug_lite.capture.recorder import OpenStep
+from smdebug_lite.core.records import Keep
+from smdebug_lite.tensorflow import values
+from smdebug_lite.tensorflow.collection import ON_BY_DEFAULT, CollectionManager
+from smdebug_lite.tensorflow.copier import TensorFlowCopier
+
+
+class TensorFlowHook(BaseHook):
+    """A hook whose tensors join the built-in collections by what they are."""
+
+    _manager_class = CollectionManager
+    _on_by_default = ON_BY_DEFAULT
+    _copier = TensorFlowCopier
+
+    def add_to_collection(self, collection_name: str, variable: Any) -> None:
+        """Include a variable, or a tensor of a `tf.compat.v1` graph, in a collection."""
+        self.get_collection(collection_name).add(variable)
+
+    def _start(self, resume: bool, max_buffer_bytes: int) -> None:
+        self._saved_in: OpenStep | None = None
+        self._saved: set[str] = set()
+        super()._start(resume, max_buffer_bytes)
+
+    def _versions(self) -> dict[str, str]:
+        loaded = filter(None, map(sys.modules.get, ("keras", "tensorflow", "tf_keras", "torch")))
+        return super()._versions() | {m.__name__: str(m.__version__) for m in loaded}
+
+    def _is_one_number(self, value: Any) -> bool:
+        if values.is_torch(value):
+            return value.numel() == 1 and not value.is_complex()
+        return super()._is_one_number(
+            values.as_numpy(value) if values.is_variable(value) else value
+        )
+
+    def _snapshot(self, value: Any) -> Any:
+        if values.is_variable(value) or values.is_torch(value):
+            value = values.as_numpy(value)
+        return super()._snapshot(value)
+
+    @contextlib.contextmanager
+    def _contained(self, what: str) -> Iterator[None]:
+        """Our failure inside the block becomes a fault, and does not reach the job."""
+        try:
+            yield
+        except Exception as error:
+            self._faults.report("tensors not saved", f"Cannot save {what}", error)
+
+    def _save(self, name: str, collection: str, value: Any) -> None:
+        """Save a member of a built-in collection, if the current step wants it."""
+        if (step := self._current) and (keep := step.plan.member(name, collection)):
+            self._hand_over(step, keep, value)
+
+    def _hand_over(self, step: OpenStep, keep: Keep, value: Any) -> None:
+        """Save a value unless the step has one of its name. A single number gets shape (1,)."""
+        if self._saved_in is not step:
+            self._saved_in, self._saved = step, set()
+        if self._recorder and keep.name not in self._saved:
+            self._saved.add(keep.name)
+            if not isinstance(value, values.Entries) and _is_scalar(value):
+                value = value.value if isinstance(value, keras.Variable) else value
+                value = (value if values.is_torch(value) else values.as_numpy(value)).reshape(1)
+            self._recorder.save(step, keep, value)
+
+
+def _is_scalar(value: Any) -> bool:
+    shape = getattr(value, "shape", None)
+    return shape is not None and len(shape) == 0

@@ -1,0 +1,54 @@
+"""The batch's own loss, from a step function that returns only the epoch's running mean.
+
+The difference of two running totals would lose a digit for each tenfold of steps, and all of them
+after a NaN. So the total is set aside for one step and then put back, with the very addition that
+Keras would have made. That needs no second step function, and so no second compilation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from smdebug_lite.tensorflow import values
+
+_READERS = ("compute_metrics", "get_metrics_result", "metrics")
+
+
+def is_stock(model: Any, verb: str) -> bool:
+    """Whether Keras' own code makes the logs. A user's could derive others from the total."""
+    for name in (f"{verb}_step", f"make_{verb}_function", *_READERS):
+        owner = next(kind for kind in type(model).__mro__ if name in vars(kind))
+        ours = owner.__module__.partition(".")[0] in ("keras", "tf_keras")
+        if not ours or name in vars(model):
+            return False
+    return True
+
+
+def run(model: Any, step: Callable[[], Any]) -> tuple[Any, np.ndarray | None]:
+    """Run the step. Returns its logs, as they would have been, and its loss."""
+    tracker = _tracker(model)
+    total, count = _read(tracker) if tracker else (0, 0)
+    if not count:
+        logs = step()
+        return logs, values.as_numpy(logs["loss"]) if "loss" in logs else None
+    tracker.total.assign(np.zeros_like(total))
+    try:
+        logs = step()
+    finally:
+        added, new_count = _read(tracker)
+        with np.errstate(all="ignore"):
+            tracker.total.assign(total + added)
+    with np.errstate(all="ignore"):
+        return {**logs, "loss": tracker.result()}, added / (new_count - count)
+
+
+def _tracker(model: Any) -> Any:
+    named = (metric for metric in model.metrics if metric.name == "loss")
+    return next((metric for metric in named if values.is_a(metric, "Mean")), None)
+
+
+def _read(tracker: Any) -> tuple[np.ndarray, np.ndarray]:
+    return values.as_numpy(tracker.total), values.as_numpy(tracker.count)

@@ -1,0 +1,53 @@
+"""Calling the hook from a `tf.function`, whose Python runs only once, as it is traced."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.tensorflow import internals
+
+
+def can_call_back(faults: Faults) -> bool:
+    """Whether the graph being traced can call Python. Says so once if not."""
+    try:
+        refusal = "it has jit_compile=True" if internals.is_compiling_with_xla() else None
+    except internals.Missing as error:
+        refusal = str(error)
+    if sys.modules["tensorflow"].distribute.get_strategy().num_replicas_in_sync > 1:
+        refusal = "it runs on several replicas"
+    if refusal:
+        faults.notice(
+            "cannot call back",
+            f"The hook records nothing inside this tf.function, because {refusal}. Call it inside "
+            "`with hook.profiler():`, and hand what it returns to the hook there.",
+        )
+    return refusal is None
+
+
+def ask(question: Callable[[], bool]) -> Any:
+    """A tensor that holds the answer anew on each call of the graph."""
+    tf = sys.modules["tensorflow"]
+    return tf.ensure_shape(tf.numpy_function(question, [], tf.bool), ())
+
+
+def tell(listener: Callable[[Any], None], structure: Any, when: Any = None) -> None:
+    """Have the graph pass these values on as NumPy arrays: on each call, or only `when` true."""
+    tf = sys.modules["tensorflow"]
+    layout = tf.nest.map_structure(lambda _: 0, structure)  # Keeps no tensor alive.
+
+    def listen(*arrays: Any) -> None:
+        listener(tf.nest.pack_sequence_as(layout, arrays))
+
+    def call() -> None:
+        flat = [v.value if isinstance(v, keras.Variable) else v for v in tf.nest.flatten(structure)]
+        tf.numpy_function(listen, list(map(tf.convert_to_tensor, flat)), [])
+
+    if when is None:
+        call()
+    else:
+        tf.cond(when, call, lambda: None)

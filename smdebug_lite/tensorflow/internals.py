@@ -1,0 +1,74 @@
+"""Every private name of Keras and TensorFlow that we use. Each may be gone in another version.
+
+A function here raises `Missing` then, and its caller warns once and saves the rest.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Missing(Exception):
+    """This version of the framework lacks a private name."""
+
+
+def _private(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise Missing(f"this version's {type(owner).__name__} has no {name}") from None
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """The layers that a layer holds directly. Only models list theirs in public."""
+    if isinstance(listed := getattr(type(layer), "layers", None), property):
+        return list(listed.__get__(layer))
+    return list(_private(layer, "_flatten_layers")(include_self=False, recursive=False))
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    """The variables that Keras 3's `optimizer.apply(gradients)` updates."""
+    return list(_private(optimizer, "_trainable_variables"))
+
+
+def keras_2_step_counter(model: Any, verb: str) -> Any:
+    """The variable in which `tf_keras` counts the steps of "train", "test" or "predict"."""
+    return _private(model, f"_{verb}_counter")
+
+
+def keras_2_steps_per_execution(model: Any) -> Any:
+    """The variable that bounds the loop in a `tf_keras` step function; None before `compile`."""
+    return _private(model, "_steps_per_execution")
+
+
+def keras_2_test_function_slot() -> tuple[dict[str, Any], str]:
+    """Where the running `evaluate` of `tf_keras` keeps its function. It ignores the model's."""
+    frame: Any = sys._getframe()
+    while frame:
+        if frame.f_code.co_name == "evaluate" and "test_function_runner" in frame.f_locals:
+            runner = frame.f_locals["test_function_runner"]
+            _private(runner, "_function")
+            return vars(runner), "_function"
+        frame = frame.f_back
+    raise Missing("this version's evaluate has no test_function_runner")
+
+
+def jit_compile_of(function: Any) -> bool | None:
+    """The `jit_compile` that a `tf.function` was made with."""
+    return _private(function, "_jit_compile")
+
+
+def is_compiling_with_xla() -> bool:
+    """Whether the function being traced has `jit_compile=True`, or lies in one that has."""
+    inside = _private(sys.modules["tensorflow"], "__internal__")
+    return _private(inside, "get_enclosing_xla_context")() is not None
+
+
+def unconverted(function: Function) -> Function:
+    """Keep AutoGraph out of a function of ours that is called from code that it converts."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,206 @@
+"""The hook for monitored sessions of `tf.compat.v1`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from smdebug_lite.capture.plan import Plan
+from smdebug_lite.core.collection import CollectionKeys as Keys
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.records import Keep
+from smdebug_lite.exceptions import SMDebugTypeError
+from smdebug_lite.tensorflow import graph as graphs
+from smdebug_lite.tensorflow import values
+from smdebug_lite.tensorflow.base import TensorFlowHook
+from smdebug_lite.tensorflow.collection import Collection
+from smdebug_lite.tensorflow.names import weight_collection
+from smdebug_lite.tensorflow.patches import Patches
+
+v1 = tf.compat.v1
+
+_MAX_SELECTIONS = 64
+
+
+class _Wanted(NamedTuple):
+    """What a plan wants of a graph."""
+
+    variables: dict[Keep, Any]
+    tensors: dict[Keep, Any]
+
+
+class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
+    """Records a monitored session. Each `run` is a step; the script sets the mode.
+
+    docs/saving.md explains the arguments, and docs/tensorflow.md the tensors' names.
+    """
+
+    _no_step_advice = "Pass hooks=[hook] to a MonitoredSession."
+
+    def wrap_optimizer(self, optimizer: Any) -> Any:
+        """Record this optimizer's variables and the gradients that it applies, and return it."""
+        if not hasattr(optimizer, "apply_gradients"):
+            raise SMDebugTypeError(f"wrap_optimizer takes an optimizer, not {optimizer!r:.80}.")
+        original = optimizer.apply_gradients
+
+        def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+            pairs = list(grads_and_vars)
+            self.set_gradients(gradients_and_variables=pairs)
+            operation = original(pairs, *args, **kwargs)
+            listed = optimizer.variables
+            self.set_optimizer_variables(listed() if callable(listed) else listed)
+            return operation
+
+        if not (self._closed or self._patches.has(optimizer, "apply_gradients")):
+            self._patches.set(optimizer, "apply_gradients", apply_gradients)
+        return optimizer
+
+    def set_gradients(
+        self, gradients: Iterable[Any] | None = None, gradients_and_variables: Any = None
+    ) -> None:
+        """Name the graph's gradients, where no wrapped optimizer applies them."""
+        pairs = gradients_and_variables or ()
+        for gradient in (*values.leaves(gradients), *(pair[0] for pair in pairs)):
+            if gradient is not None:
+                self._add_member(Keys.GRADIENTS, gradient)
+
+    def set_optimizer_variables(self, optimizer_variables: Iterable[Any]) -> None:
+        """Name an optimizer's variables, where it is not wrapped."""
+        for variable in optimizer_variables:
+            self._add_member(Keys.OPTIMIZER_VARIABLES, variable)
+
+    def begin(self) -> None:
+        """The graph is complete."""
+        self._graph = v1.get_default_graph()
+        self._forget_selections()
+
+    def before_run(self, run_context: Any) -> Any:
+        """Begin a step, and ask for its tensors if it is due."""
+        if self._recorder is None and self._profiler is None:
+            return None
+        if self._requests != Collection.requests:
+            self._prepare_collections()
+        self._fetched = {}
+        if step := self._begin_step():
+            with self._contained("the graph's tensors"):
+                self._fetched = self._read_and_choose(step.plan, run_context)
+        if self._fetched:
+            return v1.train.SessionRunArgs(list(self._fetched.values()))
+        return None
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        """Save what was fetched."""
+        if self._fetched and (step := self._current):
+            for keep, value in zip(self._fetched, run_values.results, strict=True):
+                self._hand_over(step, keep, value)
+        if self._profiler:
+            self._profiler.end_step()
+        self._faults.raise_if_strict()
+
+    def end(self, session: Any) -> None:
+        """The session ends. The hook stays open for another."""
+        if self._profiler:
+            self._profiler.rest()
+
+    def _start(self, resume: bool, max_buffer_bytes: int) -> None:
+        self._patches = Patches()
+        self._graph: Any = None
+        self._members: list[tuple[str, Any]] = []
+        self._fetched: dict[Keep, Any] = {}
+        self._requests = -1
+        self._forget_selections()
+        super()._start(resume, max_buffer_bytes)
+
+    def _detach(self) -> None:
+        self._patches.remove()
+        self._graph, self._members, self._fetched = None, [], {}
+        self._forget_selections()
+
+    def _forget_selections(self) -> None:
+        # Both by the plan's identity. The entries hold their plan, so that stays unique.
+        self._wanted: dict[tuple[int, bool], tuple[Plan, _Wanted]] = {}
+        self._choices: dict[Any, dict[Keep, Any]] = {}
+
+    def _add_member(self, collection: str, item: Any) -> None:
+        if not (values.is_variable(item) or values.is_symbolic(getattr(item, "values", item))):
+            raise SMDebugTypeError(f"Expected a tensor of a tf.compat.v1 graph, not {item!r:.80}.")
+        self._members.append((collection, item))
+        self._forget_selections()
+
+    def _prepare_collections(self) -> None:
+        self._requests = Collection.requests
+        for collection in self.get_collections().values():
+            for variable in getattr(collection, "variables", ()):
+                collection.add_tensor_name(variable.name)
+        if self._counter.at is None:
+            self._check_before_first_step()
+
+    def _read_and_choose(self, plan: Plan, run_context: Any) -> dict[Keep, Any]:
+        """Save the variables, and return the other tensors that this run can give."""
+        session, arguments = run_context.session, run_context.original_args
+        if session.graph is not self._graph or len(self._choices) > _MAX_SELECTIONS:
+            self._graph = session.graph
+            self._forget_selections()
+        key = id(plan), self.mode in (ModeKeys.EVAL, ModeKeys.PREDICT)
+        if key not in self._wanted:
+            self._wanted[key] = plan, self._select(plan, trains=not key[1])
+        wanted = self._wanted[key][1]
+        if wanted.variables and (step := self._current):
+            # In a run of their own: fetched beside the update, they could be old, new or a mix.
+            read = session.run(list(wanted.variables.values()))
+            for keep, value in zip(wanted.variables, read, strict=True):
+                self._hand_over(step, keep, value)
+        fetches = graphs.elements(self._graph, arguments.fetches)
+        feeds = graphs.elements(self._graph, list(arguments.feed_dict or ()))
+        call = key, *(tuple(item.name for item in items) for items in (fetches, feeds))
+        if call not in self._choices:
+            run = graphs.Run(fetches, feeds)
+            self._choices[call] = {
+                keep: tensor
+                for keep, tensor in wanted.tensors.items()
+                if all(map(run.can_fetch, _parts(tensor)))
+            }
+        return self._choices[call]
+
+    def _select(self, plan: Plan, trains: bool) -> _Wanted:
+        graph = self._graph
+        variables = graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
+        variables += graph.get_collection(v1.GraphKeys.LOCAL_VARIABLES)
+        items = {t.name: t for op in graph.get_operations() for t in op.outputs}
+        items.update({variable.name: variable for variable in variables})
+        kinds = {t.name: Keys.LOSSES for t in graph.get_collection(v1.GraphKeys.LOSSES)}
+        for variable in graph.get_collection(v1.GraphKeys.TRAINABLE_VARIABLES):
+            kinds[variable.name] = weight_collection(variable.name)
+        for collection, item in self._members:
+            if item.graph is graph:
+                items[item.name], kinds[item.name] = item, collection
+                if not trains:
+                    del items[item.name]
+        self._check_gradients(plan, kinds.values())
+        wanted = _Wanted({}, {})
+        for name, item in items.items():
+            keep = plan.member(name, kinds[name]) if name in kinds else plan[name]
+            if keep and values.is_variable(item):
+                wanted.variables[keep] = item
+            elif keep and (dense := values.plain(item)) is not None:
+                if all(graphs.is_storable(graph, part) for part in _parts(dense)):
+                    wanted.tensors[keep] = dense
+        return wanted
+
+    def _check_gradients(self, plan: Plan, kinds: Iterable[str]) -> None:
+        unnamed = any(w.name == Keys.GRADIENTS and not w.tensor_names for w in plan.wishes)
+        if unnamed and Keys.GRADIENTS not in kinds:
+            self._faults.notice(
+                "no gradients",
+                "No gradients are known. Build the graph with hook.wrap_optimizer(optimizer), or "
+                "pass them to hook.set_gradients.",
+            )
+
+
+def _parts(item: Any) -> list[Any]:
+    return list(item) if isinstance(item, values.Entries) else [item]
+
+
+EstimatorHook = SessionHook

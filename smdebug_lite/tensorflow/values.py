@@ -1,0 +1,107 @@
+"""Telling what a value is, without importing a framework that the job does not use."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+
+class Entries(NamedTuple):
+    """A sparse tensor. Each row of `indices` picks an element, or a slice, of a dense one."""
+
+    indices: Any
+    values: Any
+    shape: Any
+
+
+def is_a(value: Any, class_name: str) -> bool:
+    """Whether a class of this name, from either Keras, is among the value's."""
+    return any(
+        kind.__name__ == class_name and "keras" in kind.__module__ for kind in type(value).__mro__
+    )
+
+
+def is_keras_2(model: Any) -> bool:
+    """Whether the model is one of `tf_keras`."""
+    return not isinstance(model, keras.Layer)
+
+
+def is_optimizer(value: Any) -> bool:
+    """Whether this is a Keras optimizer of any generation."""
+    return any(is_a(value, name) for name in ("Optimizer", "OptimizerV2", "BaseLossScaleOptimizer"))
+
+
+def is_variable(value: Any) -> bool:
+    """Whether this is a variable of Keras or of TensorFlow."""
+    tf = sys.modules.get("tensorflow")
+    return isinstance(value, keras.Variable) or (tf is not None and isinstance(value, tf.Variable))
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether this is a tensor of a TensorFlow graph."""
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and tf.is_symbolic_tensor(value)
+
+
+def is_torch(value: Any) -> bool:
+    """Whether this is a PyTorch tensor."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether this is a tensor of any layout, of either backend. Keras' placeholders are not."""
+    tf = sys.modules.get("tensorflow")
+    if tf and isinstance(value, tf.Tensor | tf.IndexedSlices | tf.SparseTensor | tf.RaggedTensor):
+        return True
+    return is_torch(value)
+
+
+def traced_graph() -> Any:
+    """The graph of the `tf.function` that is being traced; None outside of one."""
+    tf = sys.modules.get("tensorflow")
+    return tf.compat.v1.get_default_graph() if tf and tf.inside_function() else None
+
+
+def leaves(structure: Any) -> list[Any]:
+    """What nested lists, tuples and dicts hold, less None. Dicts go by their sorted keys."""
+    if isinstance(structure, Mapping):
+        structure = [structure[key] for key in sorted(structure, key=str)]
+    if isinstance(structure, list | tuple) and not isinstance(structure, Entries):
+        return [leaf for item in structure for leaf in leaves(item)]
+    return [] if structure is None else [structure]
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """A dense tensor's or a variable's value, now."""
+    value = value.value if isinstance(value, keras.Variable) else value
+    if is_torch(value):
+        return keras.ops.convert_to_numpy(value).copy()
+    return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+
+
+def plain(value: Any) -> Any:
+    """A value made of dense tensors, which can leave a graph. None if it has no dense form."""
+    tf = sys.modules.get("tensorflow")
+    if tf is None or not tf.is_tensor(value):
+        return value
+    if isinstance(value, tf.IndexedSlices) and value.dense_shape is not None:
+        return Entries(value.indices, value.values, value.dense_shape)
+    if isinstance(value, tf.SparseTensor) and value.dtype != tf.string:
+        return Entries(value.indices, value.values, value.dense_shape)
+    if isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
+        return None if value.dtype in (tf.variant, tf.resource) else value
+    return None
+
+
+def divided(value: Any, scale: Any) -> Any:
+    """A gradient without the scale of its loss."""
+    if isinstance(value, Entries):
+        return value._replace(values=divided(value.values, scale))
+    if is_torch(value):
+        return value / scale
+    return value / sys.modules["tensorflow"].cast(scale, value.dtype)
