@@ -93,9 +93,8 @@ class Recorder:
             step.batch_bytes += len(data) + _ENTRY_BYTES
         else:
             step.batch_bytes += (data.nbytes if data else 0) + _ENTRY_BYTES
-            if data and data.release:  # The writer must empty the ring while it is being filled.
+            if data and data.release:  # The next copy may have to wait for this one's memory.
                 self._hand_over(step)
-                self._background.wake()
         if step.batch_bytes >= _BATCH_BYTES:
             self._hand_over(step)
 

@@ -31,7 +31,7 @@ class Faults:
             self._pending = SMDebugRuntimeError(message)
             self._pending.__cause__ = error
         if kind not in self._said:
-            self.notice(kind, f"{message}. Training goes on.")
+            self.notice(kind, f"{message}." if self.strict else f"{message}. Training goes on.")
             logger.debug("Cause:", exc_info=error)
 
     def notice(self, key: str, message: str) -> None:

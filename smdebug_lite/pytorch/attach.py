@@ -32,6 +32,8 @@ def contained(callback: Callable[..., Any], faults: Faults) -> Callable[..., Any
             return None
         try:
             return callback(*args)
+        except InvalidCollectionConfiguration:
+            raise
         except Exception as error:
             faults.report("internal errors", "The hook failed", error)
             return None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, ClassVar
@@ -32,6 +34,14 @@ def existing_optimizers() -> list[Optimizer]:
     for kind in kinds:
         kinds.extend(kind.__subclasses__())
     return [obj for obj in gc.get_referrers(*kinds) if issubclass(type(obj), Optimizer)]
+
+
+def is_nested_step() -> bool:
+    """Whether one `step` has called another, as a subclass's does with `super().step()`."""
+    hooked_step = Optimizer.profile_hook_step(is_nested_step).__code__
+    return (
+        sum(frame.f_code is hooked_step for frame, _ in traceback.walk_stack(sys._getframe())) > 1
+    )
 
 
 class UpdateWatch:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 from torch.optim import Optimizer
 
-from smdebug_lite.pytorch.optimizers import parameters_of
+from smdebug_lite.pytorch.optimizers import is_nested_step, parameters_of
 
 
 class Pace:
@@ -47,7 +47,12 @@ class Pace:
         if optimizer not in self._ours:
             ids = self._parameter_ids()
             self._ours[optimizer] = any(id(p) in ids for p in parameters_of(optimizer))
-        return self._ours[optimizer]
+        # Some scripts step once for nothing, to quieten a scheduler or to set the state up.
+        return (
+            self._ours[optimizer]
+            and any(p.grad is not None for p in parameters_of(optimizer))
+            and not is_nested_step()
+        )
 
     def updated(self, optimizer: Optimizer) -> None:
         """An update is under way in the current step."""

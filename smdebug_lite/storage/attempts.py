@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import platform
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.store import LocalStore
@@ -60,7 +60,9 @@ class Attempt:
 
     def encode(self) -> bytes:
         """The file's bytes."""
-        return json.dumps(asdict(self), indent=1).encode()
+        # The training thread may add a mode meanwhile, so its counts are copied in one go.
+        content = {**vars(self), "next_mode_steps": self.next_mode_steps.copy()}
+        return json.dumps(content, indent=1).encode()
 
 
 def read_attempts(store: LocalStore) -> list[Attempt]:

@@ -80,6 +80,9 @@ class Background:
     def reserve(self, nbytes: int) -> Lease | None:
         """Memory for a copy, once there is room. None if the thread is stalled."""
         lease = self.ring.take(nbytes)
+        # A busy writer slows the copying down, so it is left asleep until the ring is half full.
+        if lease and lease.end > self.ring.capacity // 2:
+            self.wake()
         while lease is None:
             if not self._jobs:
                 # Waiting would free nothing: the tensor is larger than the ring. It alone may

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
+import sys
 import threading
 from collections import deque
 from dataclasses import dataclass
@@ -9,6 +12,19 @@ from dataclasses import dataclass
 import numpy as np
 
 _ALIGNMENT = 64
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
+
+
+def _allocate(nbytes: int) -> np.ndarray:
+    if sys.platform != "linux":
+        return np.empty(nbytes, np.uint8)
+    block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Huge pages make the first copy faster. And forked DataLoader workers must not share the
+    # block: each page that we wrote to next would be copied, and held twice.
+    for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with contextlib.suppress(OSError):
+            block.madvise(advice)
+    return np.frombuffer(block, np.uint8)
 
 
 @dataclass(slots=True)
@@ -58,8 +74,7 @@ class Ring:
             if start + size > limit:
                 return None
             if self._memory is None:
-                block = np.empty(self.capacity + _ALIGNMENT, np.uint8)
-                self._memory = block[-block.ctypes.data % _ALIGNMENT :]
+                self._memory = _allocate(self.capacity)
             self.touched = max(self.touched, start + size)
             leases.append(Lease(self._memory[start : start + nbytes], start, start + size))
             return leases[-1]

@@ -64,6 +64,7 @@ def test_the_metrics_file(tmp_path, monkeypatch):
     hook.close()
     text = (tmp_path / f"metrics/{os.getpid()}.json").read_text()
     lines = [json.loads(line) for line in text.splitlines()]
+    lines.sort(key=lambda line: line["MetricName"].startswith("scalar/"))
     assert [(line["MetricName"], line["Value"], line["IterationNumber"]) for line in lines] == [
         ("loss_GLOBAL", 8, 0),
         ("loss_EVAL", 1.5, 0),

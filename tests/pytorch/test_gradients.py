@@ -107,6 +107,19 @@ def test_an_optimizer_that_takes_a_closure(compare):
     assert len(compare(Mlp(), loop).steps()) > 2
 
 
+def test_idle_and_nested_optimizer_steps_begin_no_step(compare, warned):
+    class Subclassed(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    def loop(model, note):
+        sgd(model).step()
+        train(model, Subclassed(model.parameters(), lr=0.1), 3, note)
+
+    assert compare(Mlp(), loop).steps() == [0, 1, 2]
+    assert warned == []
+
+
 def test_an_optimizer_made_after_the_first_step(compare):
     def loop(model, note):
         model(batch(0)).sum().backward()
