@@ -51,7 +51,7 @@ class TorchCopier(Copier):
             tensor = _with_storable_dtype(value.detach())
             if tensor.layout is not _STRIDED:
                 return self._copy_sparse(tensor)
-            reducible = not keep.raw and tensor.dtype in reductions.REDUCIBLE and tensor.numel()
+            reducible = not keep.raw and reductions.can_reduce(tensor, keep.reductions)
             data = self._reduce(tensor, keep) if reducible else None
             return _DTYPES[tensor.dtype], tuple(tensor.shape), data or self._copy_dense(tensor)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from smdebug_lite.core.reduction_config import Reduction
 from smdebug_lite.core.reductions import stored_form
 
-REDUCIBLE = (torch.float32, torch.bfloat16, torch.float16)
+_NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 _CPU_CHUNK = 1 << 17  # Stays in the processor's cache from one operation to the next.
 _DEVICE_CHUNK = 1 << 22  # Bounds the float64 copy at 32 MiB of device memory.
@@ -29,10 +29,15 @@ _PARTIALS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": torch.sum,
     "min": torch.amin,
     "max": torch.amax,
-    "prod": torch.prod,
     "squares": lambda chunk: torch.dot(chunk, chunk),
     "spread": lambda chunk: torch.var(chunk, correction=0) * len(chunk),
 }
+
+
+def can_reduce(tensor: Tensor, reductions: tuple[Reduction, ...]) -> bool:
+    """Whether this module applies. A product leaves even float64's range, so it needs a copy."""
+    wants_product = any(op == "prod" for op, _ in reductions)
+    return tensor.dtype in _NARROW_FLOATS and tensor.numel() > 0 and not wants_product
 
 
 @cache
@@ -46,7 +51,6 @@ def partials_for(reductions: tuple[Reduction, ...], spread: str) -> tuple[str, .
             "max": ["min", "max"] if absolute else ["max"],
             "sum": [f"{of}sum"],
             "mean": [f"{of}sum"],
-            "prod": ["prod"],
             "l1": ["abs_sum"],
             "l2": ["squares"],
         }.get(op, [f"{of}sum", spread if spread == "squares" else of + spread])
@@ -95,12 +99,10 @@ def combine_from_device(
 def reduce_on_cpu(tensor: Tensor, reductions: tuple[Reduction, ...]) -> list[np.ndarray] | None:
     """The reductions from float32 sums of chunks, at the speed of memory.
 
-    None where float32 would not give six digits: on overflow or underflow, for a product, and for
-    a variance that is small beside the mean.
+    None where float32 would not give six digits: on overflow or underflow, and for a variance that
+    is small beside the mean.
     """
     names = partials_for(reductions, "squares")
-    if "prod" in names:
-        return None
     table = np.array(_table(tensor, names, _CPU_CHUNK, torch.float32).tolist())
     if not np.isfinite(table).all():
         return None
@@ -130,8 +132,6 @@ def _combine(
                 return np.maximum(abs(highest), abs(columns["min"].min())) if of else highest
             case "sum" | "mean":
                 return columns[f"{of}sum"].sum() / (count if op == "mean" else 1)
-            case "prod":
-                return abs(columns["prod"].prod()) if of else columns["prod"].prod()
             case "l1":
                 return columns["abs_sum"].sum()
             case "l2":

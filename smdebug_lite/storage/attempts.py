@@ -43,6 +43,7 @@ class Attempt:
     process_birth: float | None
     start_us: int
     first_step: int = 0
+    first_mode_steps: dict[str, int] = field(default_factory=dict)
     next_step: int = 0
     next_mode_steps: dict[str, int] = field(default_factory=dict)
     end_us: int | None = None

@@ -25,7 +25,8 @@ def begin_attempt(store: LocalStore, worker: str, alone: bool, resume: bool) -> 
 
     `alone` says that no other worker of this job writes there.
     """
-    earlier = [a for a in read_attempts(store) if alone or a.worker == worker]
+    attempts = read_attempts(store)
+    earlier = [a for a in attempts if alone or a.worker == worker]
     for attempt in earlier:
         if attempt.is_running():
             raise _in_use(store, attempt.pid)
@@ -42,14 +43,14 @@ def begin_attempt(store: LocalStore, worker: str, alone: bool, resume: bool) -> 
     taken = filter(None, map(layout.parse_attempt_name, store.list(layout.ATTEMPTS)))
     number = 1 + max((n for n, owner in taken if alone or owner == worker), default=-1)
     attempt = Attempt(number, worker, machine(), os.getpid(), process_birth(os.getpid()), now_us())
-    if used:
+    if used or resume:
         check_format(read_format_version(store))
-        _continue_counting(store, attempt, earlier)
+        _continue_counting(store, attempt, attempts)
     try:
         os.makedirs(store.path(layout.ATTEMPTS), exist_ok=True)
         try:
             # Of two processes that start at once, only one can create this file.
-            store.create(layout.attempt_file(number, worker), attempt.encode())
+            store.create(layout.attempt_file(attempt.number, worker), attempt.encode())
         except FileExistsError:
             raise _in_use(store, None) from None
         with contextlib.suppress(FileExistsError):
@@ -72,9 +73,10 @@ def end_attempt(store: LocalStore, attempt: Attempt, num_workers: int) -> None:
     try:
         store.put(layout.attempt_file(attempt.number, attempt.worker), attempt.encode())
     finally:  # The marker is empty, so it may fit on a disk that is full.
-        latest = {a.worker: a for a in read_attempts(store) if a.number >= attempt.number}
+        latest = {a.worker: a for a in read_attempts(store)}
         latest[attempt.worker] = attempt
-        if sum(a.end_us is not None for a in latest.values()) >= num_workers:
+        job = [latest.get(f"worker_{rank}") for rank in range(num_workers)]
+        if all(a and a.end_us is not None for a in job):  # One that starts late removes it again.
             store.put(layout.END_MARKER, b"")
 
 
@@ -97,16 +99,22 @@ def _in_use(store: LocalStore, pid: int | None) -> SMDebugRuntimeError:
     )
 
 
-def _continue_counting(store: LocalStore, attempt: Attempt, earlier: list[Attempt]) -> None:
+def _continue_counting(store: LocalStore, attempt: Attempt, attempts: list[Attempt]) -> None:
     """Count on from the last step that left a trace, which a killed job may not have noted."""
-    if earlier:
-        attempt.next_step = earlier[-1].next_step
-        attempt.next_mode_steps = dict(earlier[-1].next_mode_steps)
-    for at in sorted(_steps_from(store, attempt.next_step), key=lambda at: at.step):
-        attempt.next_step = at.step + 1
-        attempt.next_mode_steps[at.mode.name] = at.mode_step + 1
-    begun = [int(name) + 1 for name in store.list(layout.EVENTS) if name.isdecimal()]
-    attempt.first_step = attempt.next_step = max([attempt.next_step, *begun])
+    others = [a for a in attempts if a.worker != attempt.worker]
+    resumed_with_us = [a for a in others if a.number == attempt.number > 0]
+    peer = next(iter(resumed_with_us or [a for a in others if a.is_running()]), None)
+    if peer:  # Another worker of this job was quicker, and may have written steps already.
+        attempt.number = max(attempt.number, peer.number)
+        step, mode_steps = peer.first_step, dict(peer.first_mode_steps)
+    else:
+        last = max(attempts, key=lambda a: a.next_step, default=attempt)
+        step, mode_steps = last.next_step, dict(last.next_mode_steps)
+        for at in sorted(_steps_from(store, step), key=lambda at: at.step):
+            step, mode_steps[at.mode.name] = at.step + 1, at.mode_step + 1
+        step = max([step, *(int(n) + 1 for n in store.list(layout.EVENTS) if n.isdecimal())])
+    attempt.first_step = attempt.next_step = step
+    attempt.first_mode_steps, attempt.next_mode_steps = mode_steps, dict(mode_steps)
 
 
 def _steps_from(store: LocalStore, first: int) -> list[StepId]:

@@ -82,8 +82,9 @@ class RunWriter:
             value = _load(copy).reshape(-1)[0]
         finally:
             release(copy)
-        scalar = self._unmirrored[name] = Scalar(name, value, at, time_us)
+        scalar = Scalar(name, value, at, time_us)
         self._series.add(scalar)
+        self._unmirrored[name] = scalar
         self._exports.add_curve(name, value, at, time_us)
         if metric:
             self._exports.add_metric(name, value, at, time_us)

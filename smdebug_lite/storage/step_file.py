@@ -69,6 +69,7 @@ class StepFile:
                 self._add_parts(encoder.parts(piece_name(name, n), flat[start : start + length]))
                 for n, start in enumerate(range(0, flat.size, length))
             ]
+            self.index.records.pop(name, None)
             self.index.pieces[name] = (array.shape, extents)
 
     def flush(self) -> None:

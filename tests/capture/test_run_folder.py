@@ -82,6 +82,27 @@ def test_a_resumed_run_keeps_its_earlier_collections(tmp_path):
     assert ToyHook(tmp_path, resume=True).finish().tensor_names(collection="mine") == ["x"]
 
 
+def test_workers_resume_at_one_step_even_if_one_is_late_or_new(tmp_path, monkeypatch):
+    def job(workers):
+        hooks = []
+        for rank in range(workers):  # Each begins only once the one before has written its steps.
+            monkeypatch.setenv("RANK", str(rank))
+            monkeypatch.setenv("WORLD_SIZE", str(workers))
+            hooks.append(ToyHook(tmp_path, include_workers="all", resume=True, **EVERY_STEP))
+            hooks[-1].set_mode(modes.TRAIN)
+            hooks[-1].run(2, w=rank)
+            hooks[-1].flush()
+        for hook in hooks:
+            assert not (tmp_path / layout.END_MARKER).exists()
+            hook.close()
+        assert (tmp_path / layout.END_MARKER).exists()
+
+    job(2)
+    job(3)
+    tensor = create_trial(tmp_path).tensor("w")
+    assert [len(tensor.workers(step, modes.TRAIN)) for step in tensor.steps()] == [2, 2, 3, 3]
+
+
 def test_resuming_a_run_of_smdebugs(smdebug_run):
     run = smdebug_run("pytorch_save_all")
     with pytest.raises(SMDebugRuntimeError, match="resume=True"):

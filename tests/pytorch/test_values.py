@@ -12,6 +12,7 @@ from tests.boards import read_board
 
 OPS = ["min", "max", "mean", "std", "variance", "sum", "prod"]
 EVERY_REDUCTION = ReductionConfig(OPS, OPS, ["l1", "l2"], ["l1", "l2"])
+NO_PRODUCT = ReductionConfig(OPS[:-1], OPS[:-1], ["l1", "l2"])
 
 
 def samples():
@@ -28,6 +29,7 @@ def samples():
         "uint8": torch.arange(256, dtype=torch.uint8),
         "bool": small > 0,
         "zero dimensions": torch.tensor(2.5),
+        "constant": torch.full((100_000,), 0.1),
         "zeros": torch.zeros(4),
         "transposed": large.T,
         "strided": large[::3, 1::2],
@@ -110,7 +112,7 @@ def test_raw_value_and_histogram(saved, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", samples())
 @pytest.mark.parametrize(
-    "config", [EVERY_REDUCTION, ReductionConfig(OPS[:-1], ["max", "mean"], ["l1", "l2"])]
+    "config", [EVERY_REDUCTION, NO_PRODUCT, ReductionConfig(["std"], ["max"], ["l2"])]
 )
 def test_reductions(saved, kind, config):
     found = saved(samples()[kind], reduction_config=config).reduction_values(0)
@@ -119,16 +121,10 @@ def test_reductions(saved, kind, config):
 
 @pytest.mark.parametrize("kind", samples())
 def test_the_gpus_way_of_reducing_on_cpu_tensors(kind, monkeypatch):
-    tensor = samples()[kind].to_dense()
-    tensor = (
-        tensor
-        if tensor.dtype in reductions.REDUCIBLE
-        else tensor.clamp(-9, 9).float()
-        if kind == "float64"
-        else tensor.float()
-    )
+    tensor, operations = samples()[kind].to_dense(), tuple(NO_PRODUCT.operations())
+    if not reductions.can_reduce(tensor, operations):
+        tensor = tensor.float()
     monkeypatch.setattr(reductions, "_DEVICE_CHUNK", 30_001)
-    operations = tuple(EVERY_REDUCTION.operations())
     table = reductions.partials_on_device(tensor, operations).numpy()
     values = reductions.combine_from_device(table, tensor.numel(), operations)
     assert_reduced(dict(zip(operations, values, strict=True)), as_numpy(tensor), operations)
