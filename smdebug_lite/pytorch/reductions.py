@@ -29,7 +29,7 @@ _PARTIALS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": torch.sum,
     "min": torch.amin,
     "max": torch.amax,
-    "squares": lambda chunk: torch.dot(chunk, chunk),
+    "squares": lambda chunk: (chunk * chunk).sum(),  # torch.dot can lose the sixth digit.
     "spread": lambda chunk: torch.var(chunk, correction=0) * len(chunk),
 }
 

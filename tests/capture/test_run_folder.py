@@ -161,8 +161,7 @@ def test_a_hung_disk_stops_neither_training_nor_close(tmp_path, monkeypatch, war
     assert create_trial(tmp_path).steps() == [0]
 
     def let_the_writer_go():
-        with open(pipe, "rb") as reader:
-            pipe.unlink()
+        with open(pipe.rename(tmp_path / "moved"), "rb") as reader:
             reader.read()
 
     threading.Thread(target=let_the_writer_go).start()
