@@ -61,7 +61,7 @@ def _profiling(folder: str, job: Any, **parameters: Any) -> Iterator[Any]:
     config = {"ProfilingIntervalInMilliseconds": 100, "ProfilingParameters": parameters}
     Path(f"{folder}.json").write_text(json.dumps(config))
     os.environ["SMPROFILER_CONFIG_PATH"] = f"{folder}.json"
-    with Hook(folder, export_tensorboard=True) as hook:
+    with Hook(folder) as hook:
         hook.register_module(job.model)
         yield hook
 

@@ -20,7 +20,8 @@ from smdebug_lite.profiler.plugs import LoaderTap, Tracer
 from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
 from smdebug_lite.profiler.writer import Writer
 
-_STEP_PHASES = {mode: f"{STEP_PHASE_PREFIX}{mode.name}" for mode in ModeKeys}
+# By name, since hashing the enum is a call in Python.
+_STEP_PHASES = {mode.name: f"{STEP_PHASE_PREFIX}{mode.name}" for mode in ModeKeys}
 _NO_SPAN = nullcontext()
 _open_profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()
 
@@ -58,12 +59,14 @@ class Profiler:
                     self._inbox, faults, self._use_config, run_dir, rank, tensorboard_dir
                 )
                 self._windows = Windows(self._inbox, self._writer, faults)
-            except (OSError, RuntimeError) as error:
+            except Exception as error:
                 self._switch_off()
                 faults.report("profilers not started", "The profiler cannot start", error)
             _open_profilers.add(self)
 
-    def attach(self, framework: str, tracer: Tracer, loader: LoaderTap | None = None) -> None:
+    def attach(
+        self, framework: str, tracer: Tracer | None, loader: LoaderTap | None = None
+    ) -> None:
         """Plug in a framework's own profiler and loader timing, before the first step."""
         if (windows := self._windows) is not None:
             windows.framework, windows.tracer, windows.loader = framework, tracer, loader
@@ -89,6 +92,12 @@ class Profiler:
             self._finish_step(now_us())
             if self._windows is not None and self._windows.busy:
                 self._windows.end_step()
+
+    def cancel_step(self) -> None:
+        """The step did not take place after all, as when the data had run out."""
+        self._step_start_us = 0
+        if (step := self._inbox.step) is not None and step[0] in TRAINING_MODES:
+            self._trained_to = step[2] - 1
 
     def rest(self) -> None:
         """No step will come for a while, as after `fit`. Open windows record nothing until one."""
@@ -129,7 +138,7 @@ class Profiler:
     def _finish_step(self, end_us: int) -> None:
         start_us, self._step_start_us = self._step_start_us, 0
         if (step := self._inbox.step) is not None:
-            phase = _STEP_PHASES[step[0]]
+            phase = _STEP_PHASES[step[0]._name_]
             self._inbox.add_span(phase, phase, start_us, max(start_us, end_us), step)
 
     def _use_config(self, config: ProfilerConfig | None, folder: str | None) -> None:

@@ -163,6 +163,9 @@ class Windows:
 
     def _trace_step(self, step: Step) -> None:
         if self.tracer is None:
+            if self._open - {PYTHON}:
+                message = "Detailed and dataloader profiling are not available for this backend."
+                self._faults.notice(message, message)
             return
         operators = DETAILED in self._open
         regex = None

@@ -288,7 +288,7 @@ class Hook(base.BaseHook):
 
     def _on_return(self, label: str, output: Any) -> None:
         if self._phases:
-            self._phases.forward_ended(label, output)
+            self._phases.forward_ended(label)
         if self._selection and self._activations:
             self._activations.save_outputs(label, output)
             if self._gradients and self._gradients.needs_backward():

@@ -9,6 +9,7 @@ from keras.callbacks import Callback
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.tensorflow.handed import HandedValues
+from smdebug_lite.tensorflow.profiling import attach_for_keras
 
 Logs = Mapping[str, Any] | None
 
@@ -27,6 +28,8 @@ class KerasHook(HandedValues, Callback):
     # Keras 2 then leaves logs on their device, and does not wait for each step.
     _supports_tf_logs = True
     _chief_worker_only = None
+
+    _train_logs: Mapping[str, Any]  # Those of this epoch that are saved already.
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._begin_loop(self.model, "train", self._knows_length())
@@ -92,8 +95,10 @@ class KerasHook(HandedValues, Callback):
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:
         Callback.__init__(self)
         self._in_epoch = False
-        self._train_logs: Mapping[str, Any] = {}
+        self._train_logs = {}
         super()._start(resume, max_buffer_bytes)
+        if self._profiler:
+            attach_for_keras(self._profiler)
 
     def _knows_length(self) -> bool:
         return bool(self.params and self.params.get("steps"))

@@ -18,6 +18,7 @@ from smdebug_lite.tensorflow.base import TensorFlowHook
 from smdebug_lite.tensorflow.collection import Collection
 from smdebug_lite.tensorflow.names import weight_collection
 from smdebug_lite.tensorflow.patches import Patches
+from smdebug_lite.tensorflow.profiling import SessionTracer
 
 v1 = tf.compat.v1
 
@@ -31,13 +32,17 @@ class _Wanted(NamedTuple):
     tensors: dict[Keep, Any]
 
 
-class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
+class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
     """Records a monitored session. Each `run` is a step; the script sets the mode.
 
     docs/saving.md explains the arguments, and docs/tensorflow.md the tensors' names.
     """
 
     _no_step_advice = "Pass hooks=[hook] to a MonitoredSession."
+
+    _graph: Any
+    _fetched: dict[Keep, Any]
+    _requests: int
 
     def wrap_optimizer(self, optimizer: Any) -> Any:
         """Record this optimizer's variables and the gradients that it applies, and return it."""
@@ -86,8 +91,9 @@ class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
         if step := self._begin_step():
             with self._contained("the graph's tensors"):
                 self._fetched = self._read_and_choose(step.plan, run_context)
-        if self._fetched:
-            return v1.train.SessionRunArgs(list(self._fetched.values()))
+        if self._fetched or self._tracer.options:
+            fetches = list(self._fetched.values())
+            return v1.train.SessionRunArgs(fetches, options=self._tracer.options)
         return None
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
@@ -96,6 +102,7 @@ class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
             for keep, value in zip(self._fetched, run_values.results, strict=True):
                 self._hand_over(step, keep, value)
         if self._profiler:
+            self._tracer.add(run_values.run_metadata)
             self._profiler.end_step()
         self._faults.raise_if_strict()
 
@@ -106,12 +113,15 @@ class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
 
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:
         self._patches = Patches()
-        self._graph: Any = None
+        self._graph = None
         self._members: list[tuple[str, Any]] = []
-        self._fetched: dict[Keep, Any] = {}
+        self._fetched = {}
         self._requests = -1
         self._forget_selections()
+        self._tracer = SessionTracer()
         super()._start(resume, max_buffer_bytes)
+        if self._profiler:
+            self._profiler.attach("tensorflow", self._tracer)
 
     def _detach(self) -> None:
         self._patches.remove()
@@ -184,9 +194,8 @@ class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
             keep = plan.member(name, kinds[name]) if name in kinds else plan[name]
             if keep and values.is_variable(item):
                 wanted.variables[keep] = item
-            elif keep and (dense := values.plain(item)) is not None:
-                if all(graphs.is_storable(graph, part) for part in _parts(dense)):
-                    wanted.tensors[keep] = dense
+            elif keep and _is_storable(graph, dense := values.plain(item)):
+                wanted.tensors[keep] = dense
         return wanted
 
     def _check_gradients(self, plan: Plan, kinds: Iterable[str]) -> None:
@@ -197,6 +206,10 @@ class SessionHook(TensorFlowHook, v1.train.SessionRunHook):
                 "No gradients are known. Build the graph with hook.wrap_optimizer(optimizer), or "
                 "pass them to hook.set_gradients.",
             )
+
+
+def _is_storable(graph: Any, item: Any) -> bool:
+    return item is not None and all(map(graph.is_fetchable, _parts(item)))
 
 
 def _parts(item: Any) -> list[Any]:

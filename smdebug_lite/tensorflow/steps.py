@@ -55,7 +55,7 @@ class TentativeSteps(ModelHook):
         self._current = None
         self._counter.retreat()
         if self._profiler:
-            self._profiler._step_start_us = 0  # Or the timeline would show it.
+            self._profiler.cancel_step()
         if (previous := self._previous) is not None and previous.held:
             previous.held = previous.ended = False
             self._current, self._previous = previous, None

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset, dataloader
 
 from smdebug_lite import modes
@@ -84,6 +85,32 @@ def test_operators_lie_inside_their_step_and_phase(configure, new_job, run, warn
             assert_inside(event, events_in(run, STEP)[step])
             assert_inside(event, events_in(run, phase)[step])
     assert not warned and len(capfd.readouterr().err.splitlines()) <= 3
+
+
+def test_a_checkpointed_step_has_one_span_of_each_phase(configure, new_job, run):
+    configure()
+    engine, job = torch.autograd._engine_run_backward, new_job()
+    for _ in range(2):
+        output = checkpoint(torch.sin, job.model(torch.ones(2, 4)), use_reentrant=True)
+        output.sum().backward()
+        job.optimizer.step()
+    job.hook.close()
+    names = [event.event_phase for event in events_in(run)]
+    assert names == [STEP, "Forward", "Backward", "Optimizer"] * 2
+    assert torch.autograd._engine_run_backward is engine
+
+
+def test_a_compiled_model_is_profiled_and_compiled_once(configure, new_job, run, warned):
+    configure(DetailedProfilingConfig={"StartStep": 1})
+    job, graphs = new_job(), []
+    backend = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+    job.model = torch.compile(job.model, fullgraph=True, backend=backend)
+    job.steps(3)
+    job.hook.close()
+    assert len(graphs) == 1 and step_numbers(operators(run, "aten::addmm")) == [1]
+    for phase in ("Forward", "Backward", "Optimizer"):
+        assert [event.event_args["step_num"] for event in events_in(run, phase)] == ["0", "1", "2"]
+    assert not warned
 
 
 def test_operators_follow_our_clock_when_the_wall_clock_has_jumped(configure, tmp_path, run):
