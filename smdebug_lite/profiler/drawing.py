@@ -50,8 +50,9 @@ def tracks_of(events: Sequence[TraceEvent], base_us: int) -> list[Track]:
             tracks[key] = Track(
                 phase, f"{node} {tid}", f"{node} {thread}" if several else thread, []
             )
-        start_us = event.start_time - base_us
-        tracks[key].slices.append((event.event_name, start_us, event.duration, event.event_args))
+        # Not `duration`: with the start rounded, that could make an event outlast its parent.
+        start_us, length_us = event.start_time - base_us, event.end_time - event.start_time
+        tracks[key].slices.append((event.event_name, start_us, length_us, event.event_args))
     return [tracks[key] for key in sorted(tracks)]
 
 

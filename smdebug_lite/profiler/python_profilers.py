@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from threading import get_ident
 from typing import Any
 
 from smdebug_lite.core.clock import now_us
@@ -51,12 +52,31 @@ def _stop_only_ours(stop: Callable[[], Any], our_hook: object) -> Any:
     raise ProfilerBusy("another Python profiler has taken over")
 
 
+def _ignore_other_threads() -> None:
+    """From Python 3.12 on, cProfile takes every thread's calls for one stack, which garbles it."""
+    monitoring: Any = getattr(sys, "monitoring", None)
+    if monitoring is None:
+        return
+    thread, tool = get_ident(), monitoring.PROFILER_ID
+
+    def only_ours(callback: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: callback(*args) if get_ident() == thread else None
+
+    wanted = monitoring.get_events(tool)
+    monitoring.set_events(tool, 0)
+    for event in vars(monitoring.events).values():
+        if event and (callback := monitoring.register_callback(tool, event, None)):
+            monitoring.register_callback(tool, event, only_ours(callback))
+    monitoring.set_events(tool, wanted)
+
+
 class _CProfile:
     def __init__(self, timer: cProfileTimer) -> None:
         import cProfile  # Late, since a script named profile.py breaks this import.
 
         self._profile = cProfile.Profile(*_TIMERS[timer])  # type: ignore[arg-type]
         self._profile.enable()
+        _ignore_other_threads()
         self._hook = sys.getprofile()
 
     def stop(self) -> Files:

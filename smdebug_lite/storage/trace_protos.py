@@ -47,9 +47,14 @@ _SCHEMA = {
 }
 
 
-@cache
 def trace_message(name: str) -> Any:
-    """The class "XSpace" or "StepStats", from a pool of its own."""
+    """The class "XSpace" or "StepStats"."""
+    return _classes()[name]
+
+
+@cache
+def _classes() -> dict[str, Any]:
+    # Every class is kept: protobuf 4.22 crashes once that of a nested message has been collected.
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="trace.proto", syntax="proto2")
@@ -67,4 +72,4 @@ def trace_message(name: str) -> Any:
             )
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+    return {n: message_factory.GetMessageClass(pool.FindMessageTypeByName(n)) for n in _SCHEMA}

@@ -225,7 +225,7 @@ def _parse(
                 raw.get("name", ""),
                 process.name,
                 start,
-                start + duration,
+                base_us + (raw["ts"] + duration),  # Rounded once, so that nested events stay so.
                 duration,
                 args,
                 args.get("pid", pid),

@@ -2,6 +2,7 @@ import cProfile
 import json
 import pstats
 import sys
+import threading
 import time
 
 import pytest
@@ -70,6 +71,16 @@ def test_the_default_timer_takes_total_cpu_and_waiting_time_in_turn(configure, s
     assert seconds_in(off_cpu, napping) >= 0.045
     step_s = events_in(run, "Forward")[2].duration / 1e6
     assert seconds_in(off_cpu, both) <= step_s - 0.049
+
+
+def test_other_threads_stay_out_of_the_profile(configure, start, run):
+    configure(PythonProfilingConfig={"StartStep": 0})
+    profiler, other = start(), threading.Timer(0.01, spinning)
+    run_steps(profiler, [0], lambda: (other.start(), napping(), other.join()))
+    profiler.close()
+    stats = cProfileAnalysis(run).fetch_profile_stats_by_step(0)
+    assert seconds_in(stats, napping) >= 0.049
+    assert not [row for row in stats.function_stats_list if "spinning" in row.function_name]
 
 
 def test_pyinstrument_leaves_a_tree_a_page_and_a_pstats_file(configure, start, run, warned):

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import json
 import math
@@ -213,6 +214,24 @@ def test_a_merged_timeline_has_each_reading_over_the_time_that_it_describes(writ
     parser.read_events_from_file(path)
     assert [e.start_time - T0 for e in parser.get_all_events()] == [10e6, 11e6, 12e6]
     assert len(list(written.glob("tensorboard/plugins/profile/*steps_10-12/*.xplane.pb"))) == 1
+
+
+def test_merging_again_after_a_garbage_collection_gives_tensorboard_a_new_file(written):
+    for _ in range(2):
+        MergedTimeline(written).merge_timeline(10, 13, MergeUnit.STEP)
+        gc.collect()  # With protobuf 4.22, this frees message classes that nobody holds.
+    first, second = written.rglob("*.xplane.pb")
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_merged_operators_stay_nested_or_perfetto_would_drop_them(written):
+    path = trace_layout.claim_detailed_path(written, "pytorch", "7-algo-1", 0, T0, T0 + 99)
+    times = [(1.1, 9.0), (1.2, 8.85)]  # A float holds a Unix time to a quarter of a microsecond.
+    with trace_layout.publishing(path) as growing:
+        growing.write_text(json.dumps([{"ph": "X", "ts": ts, "dur": dur} for ts, dur in times]))
+    with open(MergedTimeline(written).merge_timeline(T0, T0 + 99)) as file:
+        outer, inner = (event for event in json.load(file) if event["name"] == "")
+    assert outer["ts"] <= inner["ts"] and inner["ts"] + inner["dur"] <= outer["ts"] + outer["dur"]
 
 
 def test_smdebugs_run_merges_onto_one_clock(smdebug_run, tmp_path):
