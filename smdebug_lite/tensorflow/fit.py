@@ -23,6 +23,7 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.tensorflow import batch_loss, functions, internals, values
 from smdebug_lite.tensorflow.executions import Execution, Piece, is_end_of_data, join_predictions
 from smdebug_lite.tensorflow.functions import StepFunctions
+from smdebug_lite.tensorflow.patches import Patches
 from smdebug_lite.tensorflow.steps import TentativeSteps
 from smdebug_lite.tensorflow.taps import BATCH_LOSS, Caught, Taps, may_want
 
@@ -38,6 +39,7 @@ class FitHook(TentativeSteps):
         self._slot: tuple[dict[str, Any], str] = ({}, "")  # Where Keras looks for its function.
         self._stand_in = self._call
         self._armed = self._in_call = False
+        self._guard = Patches()
         self._batch = 0
         self._logs: Any = None  # Of the latest step.
         self._thread = 0
@@ -53,6 +55,7 @@ class FitHook(TentativeSteps):
         self._forget_names()
         if self._recorder is None:
             return
+        self._guard_batch_begin(verb)
         try:
             self._slot = vars(model), f"{verb}_function"
             if values.is_keras_2(model) and verb == "test":
@@ -64,6 +67,21 @@ class FitHook(TentativeSteps):
             self._faults.notice(
                 f"loop {verb}", f"Only weights and logs are saved from {verb} steps: {error}."
             )
+
+    def _guard_batch_begin(self, verb: str) -> None:
+        """If a later callback raises as a batch begins, the model gets its function back."""
+        if (callbacks := internals.calling_callback_list(self)) is None:
+            return
+        begin = getattr(callbacks, f"on_{verb}_batch_begin")
+
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            try:
+                begin(*args, **kwargs)
+            except BaseException:
+                self._end_batches()
+                raise
+
+        self._guard.set(callbacks, f"on_{verb}_batch_begin", guarded)
 
     def _functions_for(self, model: Any, verb: str) -> StepFunctions:
         original, known = self._slot[0][self._slot[1]], self._functions.get(verb)
@@ -80,6 +98,7 @@ class FitHook(TentativeSteps):
 
     def _end_loop(self) -> None:
         self._end_batches()
+        self._guard.remove()
         if self._fitted is not None:
             self._forget_names()
         self._running = self._fitted = None
@@ -122,6 +141,9 @@ class FitHook(TentativeSteps):
     def _call(self, data: Any) -> Any:
         running = self._running
         assert running is not None
+        if not self._armed:  # Another hook has our place, and runs an execution in parts.
+            self._batch += 1
+            self._begin_tentative_step(True)
         self._disarm()
         self._in_call = True
         try:
@@ -166,6 +188,7 @@ class FitHook(TentativeSteps):
                     break
                 raise
             ran = execution.done - done
+            self._batch += ran - 1
             self._skip_steps(ran - 1)
             self._finish_step()
             if limit == execution.size:
@@ -175,11 +198,12 @@ class FitHook(TentativeSteps):
 
     def _run(self, running: StepFunctions, piece: Piece) -> Any:
         """Run one step, and save what is due."""
-        running.prepare(piece, self._planner.plan_for_any_step(self.mode))
+        running.prepare(piece, self._planner.plan_for_any_step(self.mode), self._optimizers)
         step, model = self._current, running.model
         if step is None:
             return piece(running.plain)
         self._save_rates(step)
+        self._save_all(running.rehearse(piece, step.plan))
         built = model.built
         caught: Caught = {}
         if running.should_tap(step.plan):
@@ -190,6 +214,7 @@ class FitHook(TentativeSteps):
             caught = {} if loss is None else {(BATCH_LOSS, Keys.METRICS): loss}
         else:
             result = piece(running.plain)
+        running.report_failure(step.plan)
         if not built:
             self._forget_names()
         self._save_variables(step)
@@ -207,24 +232,29 @@ class FitHook(TentativeSteps):
         return wanted and batch_loss.is_stock(running.model, running.verb)
 
     @contextlib.contextmanager
-    def _tapping(self, plan: Plan, data: Any) -> Iterator[Taps]:
+    def _tapping(self, plan: Plan, batch: Any, layers: bool = True) -> Iterator[Taps]:
         model = self._fitted
         try:
             with self._new_taps(plan) as taps:
-                if plan.memo("inside", lambda: may_want(plan)):
-                    taps.note_batch(data)
-                    taps.watch_layers(model)
-                if self.mode is ModeKeys.TRAIN and may_want(plan, (Keys.GRADIENTS,)):
-                    for optimizer in self._optimizers():
-                        taps.watch_optimizer(optimizer)
-                if self.mode is not ModeKeys.PREDICT:
-                    taps.watch_loss(model)
+                if may_want(plan):
+                    taps.watch_layers(model, predictions=batch is not None, layers=layers)
+                if batch is not None:
+                    self._watch_step(taps, batch)
                 built = model.built
                 yield taps
         finally:
             self._taps = None
         if not built or values.traced_graph() is not None:
             self._names = None  # The step may have built layers.
+
+    def _watch_step(self, taps: Taps, batch: Any) -> None:
+        if may_want(taps.plan):
+            taps.note_batch(batch)
+        if self.mode is ModeKeys.TRAIN and may_want(taps.plan, (Keys.GRADIENTS,)):
+            for optimizer in self._optimizers():
+                taps.watch_optimizer(optimizer)
+        if self.mode is not ModeKeys.PREDICT:
+            taps.watch_loss(self._fitted)
 
     def _check_gradients(self, plan: Plan, caught: Caught) -> None:
         due = any(wish.name == Keys.GRADIENTS for wish in plan.wishes)

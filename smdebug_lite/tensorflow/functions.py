@@ -10,13 +10,15 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import keras
 
 from smdebug_lite.capture.plan import Plan
+from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.tensorflow import internals, values
+from smdebug_lite.tensorflow import effects, internals, values
 from smdebug_lite.tensorflow.executions import (
     Execution,
     IteratorExecution,
@@ -26,13 +28,22 @@ from smdebug_lite.tensorflow.executions import (
 )
 from smdebug_lite.tensorflow.internals import unconverted
 from smdebug_lite.tensorflow.patches import Patches
+from smdebug_lite.tensorflow.rehearsal import Rehearsal
 from smdebug_lite.tensorflow.taps import BATCH_LOSS, Caught, Taps, may_want
 
 _PREFIX = "smdebug_lite|"
 _RESULT = "smdebug_lite result"
+_PREAMBLES = ("Graph execution error", "Detected at node", "Exception encountered", "in user code")
 
-# Attaches taps for this plan and batch, for the length of a `with` block.
-Tap = Callable[[Plan, Any], contextlib.AbstractContextManager[Taps]]
+Optimizers = Callable[[], list[Any]]
+
+
+class Tap(Protocol):
+    """Attaches taps for the length of a `with` block: to layers, and with a batch to the rest."""
+
+    def __call__(
+        self, plan: Plan, batch: Any, layers: bool = True
+    ) -> contextlib.AbstractContextManager[Taps]: ...
 
 
 class StepFunctions:
@@ -50,8 +61,15 @@ class StepFunctions:
         """The batches that Keras has passed."""
         return Execution(data)
 
-    def prepare(self, piece: Piece, plan: Plan) -> None:
+    def prepare(self, piece: Piece, plan: Plan, optimizers: Optimizers) -> None:
         """Get ready for whatever steps of this plan may ask for."""
+
+    def rehearse(self, piece: Piece, plan: Plan) -> Caught:
+        """What the plan wants and is taken before the step, not from it."""
+        return {}
+
+    def report_failure(self, plan: Plan) -> None:
+        """Say if taps have failed. For after a step, which shows that the job is not to blame."""
 
     def should_tap(self, plan: Plan) -> bool:
         """Whether this step must run with taps, or may as well."""
@@ -87,8 +105,12 @@ class TensorFlowStepFunctions(StepFunctions):
         self._tapped: Any = None
         self._plan: Plan | None = None  # The one that `_tapped` serves.
         self._names: list[tuple[str, str]] = []
+        self._rehearsal: Rehearsal | None = None
         self._draws = False
-        self._failure: Exception | None = None
+        self._failure: str | None = None
+        self._failed_rehearsal: str | None = None
+        if self._keras_2:
+            self.execution(None)  # Raises now if it lacks a private name.
         if self.several and not (self._keras_2 or self.replicated or verb == "predict"):
             # Keras does not tell how many steps ran before the data ended.
             self._counter = tf.Variable(0, dtype=tf.int64, trainable=False)
@@ -102,7 +124,7 @@ class TensorFlowStepFunctions(StepFunctions):
             return Execution(data)
         return IteratorExecution(data, self.model.steps_per_execution, self._counter)
 
-    def prepare(self, piece: Piece, plan: Plan) -> None:
+    def prepare(self, piece: Piece, plan: Plan, optimizers: Optimizers) -> None:
         """Trace both functions on the first batch, whether it is due or not.
 
         A trace freezes the Python state that it sees, and its arithmetic depends on the shapes
@@ -122,6 +144,9 @@ class TensorFlowStepFunctions(StepFunctions):
         if self._eager:
             return
         try:
+            self._rehearsal = None
+            if not self._keras_2 and may_want(plan, (CollectionKeys.LAYERS,)):
+                self._prepare_rehearsal(piece, plan, optimizers)
             piece(lambda data: self._trace(self._tapped, data))
             if self._draws and (first or drew):
                 # Seeded `tf.random` operations count their calls per function, so two functions
@@ -130,11 +155,30 @@ class TensorFlowStepFunctions(StepFunctions):
             elif first:
                 piece(lambda data: self._trace(self.plain, data))
         except Exception as error:
-            self._tapped, self._failure = None, error
+            self._tapped, self._failure = None, _in_a_line(error)
+
+    def rehearse(self, piece: Piece, plan: Plan) -> Caught:
+        rehearsal = self._rehearsal
+        if rehearsal is None or not any(plan.member(*key) for key in rehearsal.names):
+            return {}
+        try:
+            return rehearsal.run(piece(_first_batch))
+        except Exception as error:
+            self._failed_rehearsal = _in_a_line(error)
+            return {}
+
+    def report_failure(self, plan: Plan) -> None:
+        if cause := self._failed_rehearsal:
+            self._failed_rehearsal = None
+            self._faults.report("steps without activations", f"Cannot take activations ({cause})")
+        if self._failure and may_want(plan):
+            self._faults.report(
+                "steps without gradients and activations",
+                f"The {self.verb} step fails when it also returns gradients and activations, so "
+                f"it runs without them ({self._failure})",
+            )
 
     def should_tap(self, plan: Plan) -> bool:
-        if self._failure and may_want(plan):
-            self._report_failure()
         if self._tapped is None or self._eager:
             return self._tapped is not None
         return any(name != BATCH_LOSS and plan.member(name, kind) for name, kind in self._names)
@@ -147,10 +191,9 @@ class TensorFlowStepFunctions(StepFunctions):
         except Exception as error:
             if not self._may_be_ours(error):
                 raise
-            failure = error.with_traceback(None)  # Lets go of the failed step's memory.
+            failure = _in_a_line(error)
         result = piece(self.original if self.plain == self._run_tapped_for_nothing else self.plain)
         self._tapped, self._failure = None, failure
-        self._report_failure()
         return result, {}
 
     def _run_tapped_for_nothing(self, data: Any) -> Any:
@@ -167,13 +210,13 @@ class TensorFlowStepFunctions(StepFunctions):
         compiled = self.model.jit_compile and not self._keras_2
         return compiled or not isinstance(error, errors.OpError)
 
-    def _report_failure(self) -> None:
-        self._faults.report(
-            "steps without gradients and activations",
-            f"The {self.verb} step fails when it also returns gradients and activations, so it "
-            "runs without them",
-            self._failure,
-        )
+    def _prepare_rehearsal(self, piece: Piece, plan: Plan, optimizers: Optimizers) -> None:
+        piece(lambda data: self._trace(self.plain, data))  # Which builds the model, as it would.
+        step = getattr(self.model, f"{self.verb}_step")
+        if not hasattr(step, "python_function"):
+            tap, jit_compile = partial(self._tap, plan, None), bool(self.model.jit_compile)
+            rehearsal = Rehearsal(step, tap, optimizers(), jit_compile, piece(_first_batch))
+            self._rehearsal = rehearsal if rehearsal.usable else None
 
     def _do_without(self, cause: str) -> None:
         if self._plan and may_want(self._plan):
@@ -209,14 +252,16 @@ class TensorFlowStepFunctions(StepFunctions):
     @unconverted
     def _tapping(self, data: Any) -> Any:
         assert self._plan is not None
-        return self._tap(self._plan, data)
+        return self._tap(self._plan, data, layers=self._rehearsal is None)
 
     @unconverted
     def _pack(self, result: Any, taps: Taps) -> dict[str, Any]:
         caught = taps.caught()
         if (graph := values.traced_graph()) is not None:
             self._names = list(dict.fromkeys([*self._names, *caught]))
-            self._draws = self._draws or (not self.model.jit_compile and _has_seeded_draws(graph))
+            self._draws = self._draws or (
+                not self.model.jit_compile and effects.has_seeded_draws(graph)
+            )
         packed = {f"{_PREFIX}{kind}|{name}": value for (name, kind), value in caught.items()}
         is_logs = self.verb != "predict" and isinstance(result, dict)
         return {**result, **packed} if is_logs else {_RESULT: result, **packed}
@@ -231,7 +276,7 @@ class TensorFlowStepFunctions(StepFunctions):
                 returned = getattr(model, f"make_{name}")(force=True)
                 built = returned if self._keras_2 else getattr(model, name)
         except Exception as error:
-            self._failure = error
+            self._failure = _in_a_line(error)
             return None
         finally:
             for key, value in kept.items():
@@ -289,6 +334,17 @@ def for_model(model: Any, verb: str, original: Any, tap: Tap, faults: Faults) ->
     return kind(model, verb, original, tap, faults)
 
 
+def _in_a_line(error: Exception) -> str:
+    """TensorFlow's messages hold whole tracebacks, which are indented, before the cause."""
+    lines = [line for line in str(error).splitlines() if line[:1].strip()]
+    causes = [line for line in lines if not line.startswith(_PREAMBLES)] or [""]
+    return f"{type(error).__name__}: {causes[0]:.300}"
+
+
+def _first_batch(data: Any) -> Any:
+    return next(iter(data))
+
+
 def _origin(function: Any) -> tuple[type, str | None]:
     return type(function), getattr(function, "__qualname__", None)
 
@@ -302,12 +358,3 @@ def _unpack(packed: dict[str, Any]) -> tuple[Any, Caught]:
         else:
             result[key] = value
     return result.get(_RESULT, result), caught
-
-
-def _has_seeded_draws(graph: Any) -> bool:
-    definition = graph.as_graph_def()
-    nested = (node for function in definition.library.function for node in function.node_def)
-    return any(
-        "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i)
-        for node in (*definition.node, *nested)
-    )

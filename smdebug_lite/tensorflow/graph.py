@@ -12,7 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
+from smdebug_lite.tensorflow.effects import READS
+
 _HANDLES = ("VarHandleOp", "VariableV2")
 _FEEDS = ("Placeholder", "PlaceholderV2")
 
@@ -26,11 +27,6 @@ def elements(graph: Any, structure: Any) -> list[Any]:
         elif item is not None:
             found.append(graph.as_graph_element(item))
     return found
-
-
-def is_storable(graph: Any, tensor: Any) -> bool:
-    """Whether the tensor has a value that a session can hand out."""
-    return tensor.dtype not in (tf.variant, tf.resource) and graph.is_fetchable(tensor)
 
 
 class Run:
@@ -69,9 +65,9 @@ class Run:
         return inputs + list(op.control_inputs)
 
     def _is_harmless(self, op: Any) -> bool:
-        if op.type in _READS:  # A read of our own could come after the run's update.
+        if op.type in READS:  # A read of our own could come after the run's update.
             users = op.inputs[0].consumers()
-            return not any(user in self._ops and user.type not in _READS for user in users)
+            return not any(user in self._ops and user.type not in READS for user in users)
         if op.type in _HANDLES:
             return True
         # Updates of old-style variables have no state of their own, but take a reference.

@@ -57,6 +57,23 @@ def keras_2_test_function_slot() -> tuple[dict[str, Any], str]:
     raise Missing("this version's evaluate has no test_function_runner")
 
 
+def calling_callback_list(callback: Any) -> Any:
+    """The CallbackList that is calling this callback, if any. Keras does not pass it."""
+    frame: Any = sys._getframe()
+    while frame:
+        if frame.f_code.co_name.startswith("on_"):
+            caller = frame.f_locals.get("self")
+            if any(listed is callback for listed in getattr(caller, "callbacks", ())):
+                return caller
+        frame = frame.f_back
+    return None
+
+
+def keras_2_learning_rate(optimizer: Any) -> Any:
+    """The variable or the schedule. `learning_rate` gives a schedule's rate of one step ago."""
+    return _private(optimizer, "_learning_rate")
+
+
 def jit_compile_of(function: Any) -> bool | None:
     """The `jit_compile` that a `tf.function` was made with."""
     return _private(function, "_jit_compile")

@@ -70,7 +70,7 @@ class ModelHook(TensorFlowHook):
         return self._names
 
     def _optimizers(self) -> list[Any]:
-        return optimizers.find(self._models(), self._wrapped)
+        return optimizers.find(self._fitted, self._wrapped)
 
     def _weight_name(self, weight: Weight) -> str:
         return weight.name_in_loop if self._fitted is None else weight.name_in_fit
@@ -108,7 +108,8 @@ class ModelHook(TensorFlowHook):
         kind = Keys.OPTIMIZER_VARIABLES
         if self.mode in _NO_TRAINING or not plan.memo(kind, lambda: may_want(plan, (kind,))):
             return {}
-        found, named = self._optimizers(), {}
+        found = self._optimizers()
+        named: dict[str, Any] = {}
         for optimizer, label in zip(found, optimizers.labels(found), strict=True):
             if only is not None and only is not optimizer:
                 continue

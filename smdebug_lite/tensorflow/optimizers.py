@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from smdebug_lite.tensorflow import values
+from smdebug_lite.tensorflow import internals, values
 from smdebug_lite.tensorflow.names import Catalog, own_path, unique
 
 _SETTINGS = ("beta_1", "beta_2", "momentum", "rho", "weight_decay")
 _ADAM_SLOTS = {"momentum": "m", "velocity": "v", "velocity_hat": "vhat"}
 
 
-def find(models: Iterable[Any], wrapped: Iterable[Any]) -> list[Any]:
-    """Those that the models hold as attributes, and the wrapped ones; each once, outermost."""
-    held = [leaf for model in models for leaf in _attributes(model)]
+def find(model: Any, wrapped: Iterable[Any]) -> list[Any]:
+    """Those that the model, if any, has as attributes, and the wrapped; each once, outermost."""
+    held = () if model is None else _attributes(model)
     found = {id(item): item for item in (*held, *wrapped) if values.is_optimizer(item)}
     inside = {id(inner(item)) for item in found.values() if inner(item) is not item}
     return [item for key, item in found.items() if key not in inside]
@@ -36,7 +36,9 @@ def labels(optimizers: Iterable[Any]) -> list[str]:
 
 def learning_rate(optimizer: Any) -> Any:
     """The rate of the coming update, also under a schedule."""
-    rate = inner(optimizer).learning_rate
+    core = inner(optimizer)
+    lags = values.is_a(core, "_BaseOptimizer")
+    rate = internals.keras_2_learning_rate(core) if lags else core.learning_rate
     if not callable(rate):
         return rate
     return rate(optimizer.iterations) if hasattr(rate, "get_config") else rate()
@@ -56,7 +58,7 @@ def state(optimizer: Any, label: str, catalog: Catalog) -> Iterator[tuple[str, A
     for variable in listed() if callable(listed) else listed:
         path = own_path(variable)
         name = path.rpartition("/")[2]
-        if name == "learning_rate" or (name == "iteration" and optimizer is not core):
+        if name.endswith("learning_rate") or (name == "iteration" and optimizer is not core):
             continue
         if slot := owners.slot(path):
             name = f"{slot[0]}/{renamed.get(slot[1], slot[1])}"

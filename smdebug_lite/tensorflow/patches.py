@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
+
+Kind = TypeVar("Kind", bound="Patches")
 
 _ABSENT = object()
 
@@ -32,7 +34,7 @@ class Patches:
             else:
                 attributes[name] = before
 
-    def __enter__(self) -> Patches:
+    def __enter__(self: Kind) -> Kind:
         return self
 
     def __exit__(self, *exception: object) -> None:

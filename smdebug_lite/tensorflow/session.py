@@ -131,7 +131,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
     def _forget_selections(self) -> None:
         # Both by the plan's identity. The entries hold their plan, so that stays unique.
         self._wanted: dict[tuple[int, bool], tuple[Plan, _Wanted]] = {}
-        self._choices: dict[Any, dict[Keep, Any]] = {}
+        self._choices: dict[Any, tuple[dict[Keep, Any], dict[Keep, Any]]] = {}
 
     def _add_member(self, collection: str, item: Any) -> None:
         if not (values.is_variable(item) or values.is_symbolic(getattr(item, "values", item))):
@@ -157,22 +157,25 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
         if key not in self._wanted:
             self._wanted[key] = plan, self._select(plan, trains=not key[1])
         wanted = self._wanted[key][1]
-        if wanted.variables and (step := self._current):
-            # In a run of their own: fetched beside the update, they could be old, new or a mix.
-            read = session.run(list(wanted.variables.values()))
-            for keep, value in zip(wanted.variables, read, strict=True):
-                self._hand_over(step, keep, value)
+        # In a run of their own: fetched beside the update, they could be old, new or a mix.
+        self._save_now(session, wanted.variables, None)
         fetches = graphs.elements(self._graph, arguments.fetches)
         feeds = graphs.elements(self._graph, list(arguments.feed_dict or ()))
         call = key, *(tuple(item.name for item in items) for items in (fetches, feeds))
         if call not in self._choices:
-            run = graphs.Run(fetches, feeds)
-            self._choices[call] = {
-                keep: tensor
-                for keep, tensor in wanted.tensors.items()
-                if all(map(run.can_fetch, _parts(tensor)))
-            }
-        return self._choices[call]
+            during = _within(graphs.Run(fetches, feeds), wanted.tensors)
+            rest = {keep: item for keep, item in wanted.tensors.items() if keep not in during}
+            self._choices[call] = _within(graphs.Run((), feeds), rest), during
+        before, during = self._choices[call]
+        with self._contained("the tensors that this run does not compute"):
+            self._save_now(session, before, arguments.feed_dict)
+        return during
+
+    def _save_now(self, session: Any, items: dict[Keep, Any], feed_dict: Any) -> None:
+        if items and (step := self._current):
+            read = session.run(list(items.values()), feed_dict)
+            for keep, value in zip(items, read, strict=True):
+                self._hand_over(step, keep, value)
 
     def _select(self, plan: Plan, trains: bool) -> _Wanted:
         graph = self._graph
@@ -210,6 +213,10 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
 
 def _is_storable(graph: Any, item: Any) -> bool:
     return item is not None and all(map(graph.is_fetchable, _parts(item)))
+
+
+def _within(run: graphs.Run, items: dict[Keep, Any]) -> dict[Keep, Any]:
+    return {keep: item for keep, item in items.items() if all(map(run.can_fetch, _parts(item)))}
 
 
 def _parts(item: Any) -> list[Any]:

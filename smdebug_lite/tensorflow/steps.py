@@ -64,7 +64,7 @@ class TentativeSteps(ModelHook):
     def _open_current(self) -> OpenStep | None:
         # A published step never changes.
         published = self._published is not None and self._published == self._counter.at
-        return None if published else super()._open_current()
+        return None if published and self._current is None else super()._open_current()
 
     def _steps_until_due(self, limit: int) -> int:
         """How many of the steps after this one save nothing, up to `limit`."""

@@ -27,6 +27,7 @@ BATCH_LOSS = "batch_loss"
 # Values by their name and the built-in collection that they belong to.
 Caught = dict[tuple[str, str], Any]
 
+_LAYERS = (Keys.LAYERS,)
 _NOT_INPUTS = ("mask", "training")
 
 
@@ -54,11 +55,13 @@ class Taps(Patches):
         self._seen: dict[tuple[int | str, str], tuple[str, Any, list[Any]]] = {}
         self._out_of_reach: dict[tuple[int | str, str], Any] = {}
         self._offers: list[tuple[str, Any, Any]] = []
-        self._predictions = True
+        self._predictions = self._layers = False
+        self.notes = 0
 
-    def watch_layers(self, model: Any, predictions: bool = True) -> None:
+    def watch_layers(self, model: Any, predictions: bool, layers: bool = True) -> None:
         """Catch the model's predictions and, if they may be wanted, its layers' tensors."""
         self._predictions = predictions
+        self._layers = layers and self.plan.memo("layers", lambda: may_want(self.plan, _LAYERS))
         self._watch_layer(model, root=True)
 
     def watch_optimizer(self, optimizer: Any) -> None:
@@ -101,6 +104,7 @@ class Taps(Patches):
         """Keep the tensors in `structure`. `owner` is a name, a layer or a variable."""
         if threading.get_ident() != self._thread:
             return
+        self.notes += 1
         try:
             key = (owner if isinstance(owner, str) else id(owner), side)
             if values.traced_graph() is not self._graph:
@@ -176,7 +180,7 @@ class Taps(Patches):
         self._watch_sublayers(layer)
 
     def _watch_sublayers(self, layer: Any) -> None:
-        if self.plan.memo("layers", lambda: may_want(self.plan, (Keys.LAYERS,))):
+        if self._layers:
             for child in sublayers(layer, self._faults):
                 self._watch_layer(child)
 

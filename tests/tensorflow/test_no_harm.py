@@ -1,0 +1,222 @@
+"""The job goes as it would without the hook."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import smdebug_lite.tensorflow as smd
+from smdebug_lite.tensorflow import internals
+from tests.scripts import run_script
+from tests.tensorflow import toys
+from tests.tensorflow.toys import assert_same_weights, compiled, fit, make_hook, read
+
+
+def residual(k):
+    """Sums, batch statistics and dropout: what a second trace could round or draw differently."""
+    layers = k.layers
+    features = k.Input((5,))
+    x = layers.Reshape((3, 4))(layers.Dense(12)(features))
+    x = layers.Add()([x, layers.ReLU()(layers.BatchNormalization()(layers.Conv1D(4, 1)(x)))])
+    x = layers.Add()([x, layers.MultiHeadAttention(2, 2)(x, x)])
+    x = layers.Dropout(0.3)(layers.Activation("gelu")(layers.LayerNormalization()(x)))
+    return k.Model(features, layers.Dense(3)(layers.Flatten()(x)))
+
+
+def noisy(k):
+    """A seeded `tf.random` operation keeps its state in the function that holds it."""
+    features = k.Input((5,))
+    x = k.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(5,))(features)
+    return k.Model(features, k.layers.Dense(3)(k.layers.BatchNormalization()(x)))
+
+
+def attributes(model):
+    parts = [*model._flatten_layers(), model.optimizer, *model.metrics]
+    return [{name for name, value in vars(part).items() if callable(value)} for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("build", "steps_per_execution", "first_due"),
+    [(residual, 1, 0), (residual, 3, 4), (noisy, 1, 4), (noisy, 3, 0)],
+)
+def test_weights_and_history_are_bit_identical(tmp_path, k, build, steps_per_execution, first_due):
+    def train(hook):
+        model = compiled(build, k, steps_per_execution=steps_per_execution)
+        return model, fit(model, hook, toys.data(33), batch_size=7, epochs=2).history
+
+    config = smd.SaveConfig(save_interval=2, start_step=first_due)
+    # Under Keras 2, activations come out of the step itself, which may then round differently.
+    names = [n for n in toys.EVERYTHING if n != "layers" or k is keras or build is noisy]
+    hook = make_hook(tmp_path, [*names, "optimizer_variables"], save_config=config)
+    (model, history), (bare, bare_history) = train(hook), train(None)
+    assert_same_weights(model, bare)
+    assert history == bare_history
+    trial = read(hook)
+    assert trial.tensor("predictions").steps() == list(range(first_due, 10, 2))
+    if "layers" in names:  # The activations are those of the real step, dropout and all.
+        last = trial.tensor(f"{model.layers[-1].name}/outputs")
+        np.testing.assert_allclose(last.value(6), trial.tensor("predictions").value(6), atol=1e-5)
+
+
+def test_a_gan_takes_its_activations_from_the_real_step(tmp_path):
+    class Twice(keras.Model):
+        def train_step(self, data):
+            super().train_step(data)
+            return super().train_step(data)
+
+    hook = make_hook(tmp_path, ["layers"], interval=2)
+    fit(compiled(lambda k: Twice((m := toys.functional()).input, m.output)), hook)
+    twice = [batch for batch in toys.batches() for _ in range(2)]
+    second = list(toys.by_hand(toys.first_weights(), twice))[1::2]
+    expected = [{"out/outputs_1": step["out/outputs"]} for step in second]
+    toys.assert_steps(read(hook), expected, [0, 2, 4])
+
+
+def test_the_saving_step_is_traced_once_and_no_other_step_runs_it(tmp_path):
+    traces, model = [], toys.functional()
+    kinds = {(False, False): "plain", (True, False): "tapped", (True, True): "rehearsal"}
+
+    class Counted(keras.Model):
+        def train_step(self, data):
+            traces.append(kinds["call" in vars(self), "call" in vars(self.layers[1])])
+            return {**super().train_step(data), "trace": tf.constant(len(traces))}
+
+    model = Counted(model.input, model.output)
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    model.optimizer.build(model.trainable_weights)
+    hook, ran = make_hook(tmp_path, interval=3), []
+    hook.get_collection("layers").save_config = smd.SaveConfig(save_interval=4)
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: ran.append(traces[int(logs["trace"]) - 1])
+    )
+    fit(model, hook, others=[note]), fit(model, hook, others=[note])
+    assert sorted(traces) == ["plain", "rehearsal", "tapped"]
+    assert [n for n, kind in enumerate(ran) if kind == "tapped"] == [0, 3, 6, 9]
+
+
+def test_a_model_saved_mid_run_loads_without_the_package(tmp_path):
+    model = compiled()
+
+    def save(batch, logs):
+        if batch == 2:
+            model.save(tmp_path / "model.keras")
+            model.export(tmp_path / "exported", verbose=False)
+            np.save(tmp_path / "kernel.npy", model.get_weights()[0])
+
+    saver = keras.callbacks.LambdaCallback(on_train_batch_begin=save)
+    hook = make_hook(tmp_path)
+    fit(model, hook, others=[saver])
+    source = """
+        import sys
+        sys.modules["smdebug_lite"] = None  # Makes its import fail.
+        import keras, numpy, tensorflow
+        model, x = keras.saving.load_model("model.keras"), numpy.ones((1, 5), "float32")
+        assert numpy.array_equal(model.get_weights()[0], numpy.load("kernel.npy"))
+        exported = tensorflow.saved_model.load("exported")
+        assert numpy.allclose(exported.serve(x), model(x))
+    """
+    run_script(tmp_path, source)
+    toys.assert_steps(read(hook), toys.by_hand(toys.first_weights(), toys.batches()), range(6))
+
+
+@pytest.mark.parametrize("place", ["step", "on_train_batch_begin", "on_train_batch_end"])
+def test_an_exception_leaves_the_model_as_it_was_and_the_run_readable(tmp_path, place):
+    def fail(batch, logs):
+        if batch == 3:
+            raise KeyboardInterrupt
+
+    x, y = toys.data()
+    y[12] = 99 if place == "step" else y[12]
+    others = [] if place == "step" else [keras.callbacks.LambdaCallback(**{place: fail})]
+    model, bare, hook = compiled(), compiled(), make_hook(tmp_path)
+    model.make_train_function()
+    function = model.train_function
+    for job in ((model, hook), (bare, None)):
+        with pytest.raises((KeyboardInterrupt, tf.errors.InvalidArgumentError)):
+            fit(*job, (x, y), others=others)
+    assert model.train_function is function
+    assert attributes(model) == attributes(bare)
+    fit(model, None), fit(bare, None)
+    assert_same_weights(model, bare)
+    steps = range(4 if place == "on_train_batch_end" else 3)
+    toys.assert_steps(read(hook), toys.by_hand(toys.first_weights(), toys.batches()), steps)
+
+
+def test_an_error_of_the_jobs_own_while_tracing_is_raised_as_it_is(tmp_path, warned):
+    model = compiled()
+    with pytest.raises(ValueError, match="incompatible"):
+        fit(model, make_hook(tmp_path), toys.data(features=6))
+    assert warned == []
+
+
+def test_a_step_that_cannot_bear_taps_runs_without_them(tmp_path, warned):
+    class Picky(keras.layers.Layer):
+        def call(self, x):
+            assert self.call.__self__ is self
+            return x
+
+    def build(k):
+        return keras.Sequential([keras.Input((5,)), Picky(), keras.layers.Dense(3, name="out")])
+
+    model, bare, hook = compiled(build), compiled(build), make_hook(tmp_path, strict=False)
+    fit(model, hook), fit(bare, None)
+    assert_same_weights(model, bare)
+    assert len(warned) == 1 and "so it runs without them" in warned[0]
+    assert read(hook).tensor("out/weights/out/bias:0").steps() == list(range(6))
+
+
+def test_a_missing_private_name_costs_one_warning(tmp_path, warned, monkeypatch):
+    private = internals._private
+    monkeypatch.setattr(internals, "_private", lambda owner, name: private(owner, f"{name}_gone"))
+    hook = make_hook(tmp_path, interval=2)
+    fit(compiled(), hook)
+    toys.assert_steps(read(hook), toys.by_hand(toys.first_weights(), toys.batches()), [0, 2, 4])
+    assert len(warned) == 1 and "_flatten_layers_gone" in warned[0]
+
+
+def test_keras_2_without_its_private_names_still_saves_weights(tmp_path, warned, monkeypatch):
+    k, private = pytest.importorskip("tf_keras"), internals._private
+    monkeypatch.setattr(
+        internals, "_private", lambda owner, name: private(owner, name.replace("counter", "gone"))
+    )
+    hook = make_hook(tmp_path, interval=2)
+    fit(compiled(k=k), hook)
+    expected = toys.by_hand(toys.first_weights(k=k), toys.batches())
+    toys.assert_steps(read(hook), expected, [0, 2, 4], toys.WEIGHTS)
+    assert len(warned) == 1 and "Only weights and logs" in warned[0]
+
+
+def test_dry_and_closed_hooks_do_nothing(tmp_path, warned):
+    dry, closed = make_hook(tmp_path / "dry", dry_run=True), make_hook(tmp_path)
+    closed.close()
+    warned.clear()
+    model, bare = compiled(), compiled()
+    fit(model, dry, others=[closed]), fit(bare, None)
+    assert_same_weights(model, bare)
+    assert not (tmp_path / "dry").exists()
+    assert len(warned) == 1 and "closed" in warned[0]
+
+
+def test_mirrored_strategy_keeps_weights_and_logs(tmp_path):
+    source = """
+        import numpy as np, tensorflow as tf
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
+        from tests.tensorflow import toys
+        from pathlib import Path
+
+        def train(hook):
+            with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+                model = toys.compiled()
+            toys.fit(model, hook)
+            return model
+
+        hook = toys.make_hook(Path(), interval=5)
+        model = train(hook)
+        toys.assert_same_weights(model, train(None))
+        expected = toys.by_hand(toys.first_weights(), toys.batches())
+        toys.assert_steps(toys.read(hook), expected, [0, 5], toys.WEIGHTS)
+    """
+    _, err = run_script(tmp_path, source)
+    assert err.count("[smdebug_lite] warning") == 1 and "several replicas" in err
