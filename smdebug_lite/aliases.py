@@ -22,6 +22,13 @@ ALIASES: dict[str, dict[str, str]] = {
     "core.reader": {"storage.file_io": "FileReader"},
     "core.tensor": {"trials": "StepState Tensor"},
     "core.writer": {"storage.file_io": "FileWriter"},
+    "debugger.debugger": {
+        "debugger": "CollectionConfig DEBUGGER_FLAG DebuggerHookConfig ProfilerRule Rule RuleBase "
+        "TensorBoardOutputConfig get_default_profiler_rule get_rule_container_image_uri"
+    },
+    "debugger.framework_profile": {"debugger": "FrameworkProfile"},
+    "debugger.profiler": {"debugger": "Profiler"},
+    "debugger.utils": {"debugger": "PythonProfiler cProfileTimer"},
     "profiler.algorithm_metrics_reader": {"profiler": "LocalAlgorithmMetricsReader"},
     "profiler.analysis": {},
     "profiler.analysis.python_profile_analysis": {

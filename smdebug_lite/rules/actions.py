@@ -27,6 +27,8 @@ from smdebug_lite.storage.store import LocalStore
 # How long the actions may take, once the rules are done.
 PATIENCE_SECONDS = 60.0
 
+STOP_REQUESTED = "Asked the job to stop."
+
 
 class Action:
     """A built-in action. `action_parameters` is its entry in the SDK's `action_json`."""
@@ -72,19 +74,23 @@ class StopTraining(Action):
 
     def run(self, finding: Finding, run: str) -> str:
         store = LocalStore(run)
-        latest = {attempt.worker: attempt for attempt in read_attempts(store)}.values()
-        running = [attempt for attempt in latest if attempt.is_running() is not False]
-        if latest and not running:
-            return "The job had ended already."
-        if not running:
+        if not read_attempts(store):
             raise SMDebugRuntimeError(f"No hook of smdebug_lite is writing to {run}.")
-        if finding.step is not None and finding.step < min(a.first_step for a in running):
-            return "The job goes on: it was resumed after this step."
+        if reason := why_not_to_stop(store, finding):
+            return reason
         request_stop(store, finding.headline())
         return STOP_REQUESTED
 
 
-STOP_REQUESTED = "Asked the job to stop."
+def why_not_to_stop(store: LocalStore, finding: Finding) -> str | None:
+    """Why this finding should stop nothing: its training is over, or it is about an earlier one."""
+    latest = {attempt.worker: attempt for attempt in read_attempts(store)}.values()
+    running = [attempt for attempt in latest if attempt.is_running() is not False]
+    if latest and not running:
+        return "The training had ended already."
+    if running and finding.step is not None and finding.step < min(a.first_step for a in running):
+        return "The job goes on: it was resumed after this step."
+    return None
 
 
 class Email(Action):
@@ -194,10 +200,13 @@ def parse_actions(action_str: str | None) -> tuple[AnyAction, ...]:
 
 
 class Dispatcher:
-    """Runs the actions of findings about one run, and collects what became of them."""
+    """Runs the actions of findings about one run, and collects what became of them.
 
-    def __init__(self, run: str, on_stop: Callable[[Finding], None] | None = None) -> None:
-        self._run, self._on_stop = run, on_stop
+    `stop` stands in for StopTraining, for a caller who owns the job's process.
+    """
+
+    def __init__(self, run: str, stop: Callable[[Finding], str] | None = None) -> None:
+        self._run, self._stop = run, stop
         self._started: dict[int, list[tuple[threading.Thread, dict[str, Any]]]] = {}
 
     def start(self, finding: Finding, actions: Iterable[AnyAction]) -> None:
@@ -209,8 +218,11 @@ class Dispatcher:
                 target=self._act, args=(action, finding, outcome), name="smdebug_lite action"
             )
             thread.daemon = True
+            try:
+                thread.start()
+            except RuntimeError:  # Python is exiting, and some versions start no thread then.
+                thread.run()
             self._started.setdefault(id(finding), []).append((thread, outcome))
-            thread.start()
 
     def finish(self, findings: Iterable[Finding]) -> list[Finding]:
         """Wait for the actions, and give the findings with their outcomes."""
@@ -218,7 +230,8 @@ class Dispatcher:
         for finding in findings:
             outcomes = []
             for thread, outcome in self._started.pop(id(finding), ()):
-                thread.join(max(0.0, deadline - time.monotonic()))
+                if thread.is_alive():
+                    thread.join(max(0.0, deadline - time.monotonic()))
                 if thread.is_alive():
                     _fail(finding, outcome, f"It had not returned after {PATIENCE_SECONDS:g} s.")
                 outcomes.append(dict(outcome))
@@ -227,13 +240,13 @@ class Dispatcher:
 
     def _act(self, action: AnyAction, finding: Finding, outcome: dict[str, Any]) -> None:
         try:
-            if isinstance(action, Action):
+            if isinstance(action, StopTraining) and self._stop:
+                outcome["detail"] = self._stop(finding)
+            elif isinstance(action, Action):
                 outcome["detail"] = action.run(finding, self._run)
             else:
                 action(finding)
             outcome["ok"] = True
-            if outcome["detail"] == STOP_REQUESTED and self._on_stop:
-                self._on_stop(finding)
         except SMDebugRuntimeError as error:
             _fail(finding, outcome, str(error))
         except BaseException as error:

@@ -10,12 +10,10 @@ from typing import Any
 from smdebug_lite.rules.actions import Dispatcher
 from smdebug_lite.rules.catalog import actions_of, as_specs, build
 from smdebug_lite.rules.detector import Detector
-from smdebug_lite.rules.engine import Engine, OnProgress
+from smdebug_lite.rules.engine import POLL_SECONDS, Engine, OnProgress
 from smdebug_lite.rules.findings import Finding, by_weight
 from smdebug_lite.rules.source import Source
 from smdebug_lite.trials import Trial
-
-POLL_SECONDS = 0.25
 
 
 class Interrupted(KeyboardInterrupt):
@@ -57,11 +55,13 @@ def check(
             on_finding(finding)
 
     engine = Engine(source, list(to_do), deliver, on_progress)
-    engine.advance()
-    while follow and not engine.done:
-        try:
+    try:
+        engine.advance()
+        while follow and not engine.done:
             time.sleep(POLL_SECONDS)
             engine.advance()
-        except KeyboardInterrupt:
-            raise Interrupted(by_weight(dispatcher.finish(engine.finish()))) from None
+    except KeyboardInterrupt:
+        if not follow:
+            raise
+        raise Interrupted(by_weight(dispatcher.finish(engine.finish()))) from None
     return by_weight(dispatcher.finish(engine.finish()))

@@ -24,6 +24,9 @@ from smdebug_lite.rules.saved import Saved
 from smdebug_lite.rules.source import Source, in_written_order
 from smdebug_lite.trials.steps import Names
 
+# How long a follower rests between two calls of `Engine.advance`.
+POLL_SECONDS = 0.25
+
 Route = list[tuple[str, list[Detector]]]
 
 # Gets the saved steps done, and how many there are so far.

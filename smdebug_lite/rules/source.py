@@ -9,15 +9,20 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
 from smdebug_lite.rules.saved import Saved
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.attempts import Attempt, read_attempts
+from smdebug_lite.storage.stop_request import read_note
 from smdebug_lite.storage.store import LocalStore, local_path
 from smdebug_lite.trials import Tensor, Trial, create_trial
 from smdebug_lite.trials.steps import Names, Part
+
+# Where `launch` notes when it started the job.
+LAUNCH_FILE = "config/launch.json"
 
 _MODES = {mode.value: mode for mode in ModeKeys}
 
@@ -25,14 +30,14 @@ _MODES = {mode.value: mode for mode in ModeKeys}
 class Source:
     """A run, which need not exist yet, and its profiler's output. It changes only in `refresh`.
 
-    `started_us` is when the job's process began, if the caller knows.
+    `supervised` says that the caller watches the job's process, and will tell when it is gone.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
         profiler_dir: str | os.PathLike[str] | None = None,
-        started_us: int | None = None,
+        supervised: bool = False,
     ) -> None:
         self.path = local_path("run", path)
         self.profiler_dir = Path(local_path("profiler_dir", profiler_dir or self.path))
@@ -42,7 +47,7 @@ class Source:
         self.run = self.trial._run
         self.ended = False
         self.after_step: Callable[[], None] = lambda: None  # For whoever keeps a step's values.
-        self._started_us = started_us
+        self._supervised = supervised
         self._tensors: dict[str, Tensor] = {}
 
     def has_profiles(self) -> bool:
@@ -62,7 +67,8 @@ class Source:
         only_profiled = not self.run.job.workers and trace_layout.has_ended(self.profiler_dir)
         self.run.refresh()
         self.run.job.refresh()  # A step that has just come may have brought new members.
-        self.ended = self.run.ended or job_is_gone or (only_profiled and not self.run.job.workers)
+        closed = self.run.ended or (only_profiled and not self.run.job.workers)
+        self.ended = job_is_gone or (closed and not self._supervised)
 
     def complete_up_to(self) -> float:
         """The last global step that no worker will add to."""
@@ -117,7 +123,8 @@ class Source:
 
     def started_us(self) -> int | None:
         """When the job began, as early as is known: at its launch, or else with its first hook."""
-        starts = [attempt.start_us for attempt in self.attempts()] + [self._started_us]
+        starts: list[Any] = [attempt.start_us for attempt in self.attempts()]
+        starts.append(read_note(self.store, LAUNCH_FILE).get("start_us"))
         return min((start for start in starts if isinstance(start, int)), default=None)
 
     def now_us(self) -> int:

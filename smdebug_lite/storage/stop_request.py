@@ -23,7 +23,7 @@ def request_stop(store: LocalStore, reason: str) -> None:
 
 
 def read_note(store: LocalStore, key: str) -> dict[str, Any]:
-    """What one of the two files holds; nothing if it is missing or unreadable."""
+    """The JSON object in a small file; nothing if that is missing or unreadable."""
     try:
         content = json.loads(store.read_range(key, 0, _MAX_BYTES))
     except (OSError, ValueError, RecursionError):

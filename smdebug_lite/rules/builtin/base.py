@@ -16,7 +16,7 @@ SAVE_RAW = "Save raw values: drop the reductions, or add save_raw_tensor=True to
 SAVE_MORE_OFTEN = "Lower save_interval, as in SaveConfig(save_interval=10)."
 
 # The collections that every hook can fill. Listing an unknown one would stop the job.
-_OF_EVERY_HOOK = ("weights", "biases", "gradients", "losses", "all")
+OF_EVERY_HOOK = ("weights", "biases", "gradients", "losses", "all")
 
 
 class TensorRule(Detector):
@@ -45,7 +45,7 @@ class TensorRule(Detector):
 
     def collections(self) -> dict[str, dict[str, str]]:
         collections, regexes = self.selection()
-        wanted: dict[str, dict[str, str]] = {c: {} for c in collections if c in _OF_EVERY_HOOK}
+        wanted: dict[str, dict[str, str]] = {c: {} for c in collections if c in OF_EVERY_HOOK}
         if regexes:
             wanted[self.name] = {"include_regex": ",".join(regexes)}
         return wanted

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.rules.builtin.system import TO_PROFILE, ProfilerRule
@@ -64,11 +63,11 @@ class StalledTrainingRule(Detector):
         starts = [attempt.start_us for attempt in attempts]
         for sign in sorted(self._signs_of_life(attempts)):
             self._measure(sign[0], starts)
-            if self._last is None or sign[0] >= self._last[0]:
-                # A saved step appears after scalars of later steps have.
-                self._last = sign[0], max(sign[1], self._last[1] if self._last else 0), sign[2]
+            # Steps and scalars reach the disk apart, so neither times nor steps come in order.
+            last = self._last or sign
+            self._last = max(last[0], sign[0]), *max(last[1:], sign[1:])
             self._signs += 1
-        if not self.source.ended:
+        if not (self.source.ended or self.source.run.ended):
             self._measure(self.source.now_us(), starts)
 
     def conclude(self) -> Finding:
@@ -95,7 +94,8 @@ class StalledTrainingRule(Detector):
     def _measure(self, time_us: int, starts: list[int]) -> None:
         since_us, step, worker = self._last or (None, None, None)
         # The time between a job's end and its resumption is no stall.
-        begun = [t for t in (since_us, *starts) if isinstance(t, int) and t <= time_us]
+        begun = [t for t in starts if isinstance(t, int) and t <= time_us]
+        begun += [since_us] if since_us else []
         silence_s = (time_us - max(begun, default=self.source.started_us() or time_us)) / 1e6
         self._longest_s = max(self._longest_s, silence_s)
         if silence_s > self.threshold:
@@ -118,30 +118,38 @@ class MaxInitializationTime(ProfilerRule):
     )
 
     def set_up(self) -> None:
-        self._first: TraceEvent | None = None
+        self._first_end_us: float | None = None
+        self._stepped = False
         self._minutes: float | None = None
 
     def span(self, event: TraceEvent) -> None:
-        if step_mode(event) and (self._first is None or event.end_time < self._first.end_time):
-            self._first = event
+        if step_mode(event):
+            self._stepped = True
+            # A later step would not do: profiling may have been switched on in mid-run.
+            if step_of(event) == 0:
+                self._first_end_us = min(event.end_time, self._first_end_us or event.end_time)
 
     def caught_up(self) -> None:
-        source, first = self.source, self._first
-        if self._minutes is not None or (start_us := self._start_us()) is None:
+        source, end_us = self.source, self._first_end_us
+        if (start_us := self._start_us()) is None:
             return
-        step = step_of(first) if first else 0
-        end_us: Any = first.end_time if first else None
         if end_us is None and (parts := source.parts(0)):
             end_us = appeared_us(source, source.attempts(), 0, min(parts))
         if end_us is not None:
             self._minutes = minutes = (end_us - start_us) / 60e6
-        elif source.ended or source.names() or any(a.next_step > 1 for a in source.attempts()):
+        elif (
+            self._stepped
+            or source.ended
+            or source.run.ended
+            or source.names()
+            or any(a.next_step > 1 for a in source.attempts())
+        ):
             return
         else:
             minutes = (source.now_us() - start_us) / 60e6
         if minutes > self.threshold:
             message = f"No step was done within {self.threshold:g} minutes of the job's start."
-            self.fire(step, None, "initialisation", message, threshold_minutes=self.threshold)
+            self.fire(0, None, "initialisation", message, threshold_minutes=self.threshold)
 
     def conclude(self) -> Finding:
         if self._minutes is None:

@@ -1,0 +1,113 @@
+"""The folders and the JSON files of a local job, from the SDK's objects."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from smdebug_lite.core.log import logger
+from smdebug_lite.debugger.hook_config import CollectionConfig, DebuggerHookConfig
+from smdebug_lite.debugger.metrics_config import DataloaderProfilingConfig
+from smdebug_lite.debugger.profiler_config import ProfilerConfig
+from smdebug_lite.exceptions import SMDebugValueError
+from smdebug_lite.rules.builtin.base import OF_EVERY_HOOK
+from smdebug_lite.rules.detector import Detector
+from smdebug_lite.rules.findings import plain
+from smdebug_lite.storage.store import LocalStore, local_path
+
+HOOK_FILE = "config/debughookconfig.json"
+PROFILER_FILE = "config/profilerconfig.json"
+TENSORBOARD_FILE = "config/tensorboardoutputconfig.json"
+
+INTERVAL = "ProfilingIntervalInMilliseconds"
+_INTERVALS_MS = (100, 200, 500, 1000, 5000, 60000)
+_DEFAULT_INTERVAL_MS = 500
+
+_SAGEMAKER_FOLDER = "/opt/ml/"
+# The presets' own interval, which is also the hook's default.
+_PRESET_INTERVAL = "500"
+# Only XGBoost's hook has these, and ours refuse a collection that can match nothing.
+_OF_XGBOOST = ("feature_importance", "hyperparameters", "labels", "metrics", "predictions")
+
+
+def folder_of(*paths: Any) -> str | None:
+    """The first path that is a folder on this machine: not in S3, nor in SageMaker's container."""
+    for path in map(os.fspath, filter(None, paths)):
+        if "://" not in path and not path.startswith(_SAGEMAKER_FOLDER):
+            return local_path("An output path", path)
+    return None
+
+
+def warn_of_s3(configs: Iterable[Any], run: str) -> None:
+    """Say once that nothing is uploaded, if any config names a bucket."""
+    paths = (str(getattr(config, "s3_output_path", "")) for config in configs)
+    if remote := next((path for path in paths if "://" in path), None):
+        logger.warning("A local job uploads nothing to %s. Its files are in %s.", remote, run)
+
+
+def write(store: LocalStore, key: str, document: dict[str, Any]) -> str:
+    """Write a config so that the job never reads half of it, and return its path."""
+    store.put(key, json.dumps(plain(document), indent=2).encode())
+    return store.path(key)
+
+
+def hook_document(
+    config: DebuggerHookConfig,
+    of_rules: Iterable[CollectionConfig],
+    detectors: Iterable[Detector],
+) -> dict[str, Any]:
+    """The hook's config with what the rules need. Per key the hook's own collections win."""
+    collections: dict[str, dict[str, Any]] = {}
+    hook_parameters = config.hook_parameters or {}
+    scheduled = any("save_interval" in key for key in hook_parameters)
+    for collection in of_rules:
+        parameters = dict(collection.parameters or {})
+        if scheduled and parameters.get("save_interval") == _PRESET_INTERVAL:
+            del parameters["save_interval"]
+        if collection.name in _OF_XGBOOST:
+            parameters.setdefault("include_regex", f"^{collection.name}")
+        _merge(collections.setdefault(collection.name, {}), parameters)
+    for collection in config.collection_configs or ():
+        _merge(collections.setdefault(collection.name, {}), collection.parameters or {})
+    patterns = [own.get("include_regex") for own in (hook_parameters, *collections.values())]
+    for detector in detectors:
+        for name, needed in detector.collections().items():
+            if name in OF_EVERY_HOOK or needed["include_regex"] not in patterns:
+                collections[name] = needed | collections.get(name, {})
+    listed = [CollectionConfig(name, own or None) for name, own in collections.items()]
+    document = DebuggerHookConfig(None, None, config.hook_parameters, listed)._to_request_dict()
+    del document["S3OutputPath"]
+    return document
+
+
+def _merge(into: dict[str, Any], parameters: dict[str, Any]) -> None:
+    both = [own["include_regex"] for own in (into, parameters) if own.get("include_regex")]
+    into.update(parameters)
+    if len(both) == 2 and both[0] != both[1] and all(isinstance(one, str) for one in both):
+        into["include_regex"] = ",".join(both)
+
+
+def profiler_document(
+    config: ProfilerConfig, folder: str, detectors: Iterable[Detector] = ()
+) -> dict[str, Any]:
+    """The profiler's config, which always writes to `folder`."""
+    document = config._to_request_dict()
+    document.pop("S3OutputPath", None)
+    document[INTERVAL] = checked_interval(document.get(INTERVAL, _DEFAULT_INTERVAL_MS))
+    parameters = {**document.get("ProfilingParameters", {}), "LocalPath": folder}
+    if any(type(detector).__name__ == "Dataloader" for detector in detectors):
+        one_step = DataloaderProfilingConfig(start_step=1)
+        parameters.setdefault(one_step.name, one_step.to_json_string())
+    return {**document, "ProfilingParameters": parameters}
+
+
+def checked_interval(interval: Any) -> int:
+    """One of the sampling intervals that SageMaker documents."""
+    if interval not in _INTERVALS_MS:
+        raise SMDebugValueError(
+            f"system_monitor_interval_millis must be one of {', '.join(map(str, _INTERVALS_MS))}, "
+            f"not {interval!r:.80}."
+        )
+    return int(interval)
