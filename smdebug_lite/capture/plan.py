@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from smdebug_lite.core.collection import (
@@ -25,6 +26,7 @@ from smdebug_lite.core.save_config import SaveConfig, SaveConfigMode, StepTime
 _MAX_PLANS = 32
 _MAX_NAMES = 200_000
 _DEFAULT_SCHEDULE = SaveConfigMode()
+_OWN_SCHEDULE = attrgetter("_save_config")  # On every step, so without the property's call.
 _RAW = ReductionConfig(save_raw_tensor=True)
 
 
@@ -139,6 +141,8 @@ class Planner:
         """The plan for this step; None if nothing is due."""
         # Most collections share the hook's schedule, which is therefore asked only once.
         shared = self._schedule(None, at.mode).should_save_step(at.mode_step, time)
+        if not (shared or any(map(_OWN_SCHEDULE, self.manager.collections.values()))):
+            return None
         due = [
             collection
             for name, collection in self.manager.collections.items()
