@@ -55,6 +55,11 @@ class Series:
         """Whether no value has come after this one."""
         return position == self._count - 1
 
+    @property
+    def last_step(self) -> int:
+        """The global step of the latest value."""
+        return int(self._blocks[-1]["step"][-1])
+
     def row(self, position: int) -> Row:
         """The value at a position."""
         number = bisect_right(self._starts, position) - 1
