@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.harness import Timing, serve, timed
 
@@ -127,15 +128,15 @@ def summary_writer(folder: str) -> Timing:
 class Stopwatch:
     """Sums the time spent in a hook's callbacks on a model and its optimizer.
 
-    Torch runs those between ours: on the model in order, and global ones before an optimizer's own.
+    Torch runs those between ours, provided that the stopwatch is made after the hook.
     """
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.seconds = 0.0
         self._handles = [
             model.register_forward_pre_hook(self.start, prepend=True),
             model.register_forward_pre_hook(self.stop),
-            optimizer.register_step_pre_hook(self.stop),
+            register_optimizer_step_pre_hook(self.stop),
         ]
 
     def start(self, *args: Any) -> None:
@@ -172,12 +173,15 @@ def stall(how: str, folder: str) -> tuple[float, float]:
         hook = _hook(how, folder, job.model, every, include_collections=PARAMETERS)
     elif how == "copy":
         job.model.register_forward_pre_hook(lambda *_: copy(gradients=False))
-        job.optimizer.register_step_pre_hook(lambda *_: copy(gradients=True))
-    watch = Stopwatch(job.model, job.optimizer)
+        handle = register_optimizer_step_pre_hook(lambda *_: copy(gradients=True))
+    watch = Stopwatch(job.model)
     for step in range(steps):
         saved_steps += timed(lambda: job.run(1, watch.start)).wall * (step % every == 0)
+    watch.remove()
     if hook:
         hook.close()
+    elif how == "copy":
+        handle.remove()
     return watch.seconds / (steps // every), saved_steps / (steps // every)
 
 
@@ -246,7 +250,7 @@ def distilgpt2(hooked: bool, folder: str, steps: int) -> tuple[float, float, flo
         options = {"include_collections": PARAMETERS, "reduction_config": reductions}
         hook = _hook("smdebug_lite", folder, model, steps, **options)
 
-    watch = Stopwatch(model, optimizer)
+    watch = Stopwatch(model)
 
     def work() -> None:
         for _ in range(steps):

@@ -55,7 +55,9 @@ class Patch:
         self._wrapper = wrap(self._original)
         setattr(owner, name, self._wrapper)
 
-    def undo(self) -> None:
-        """Put the original back. If someone else has wrapped our wrapper since, both stay."""
-        if getattr(self._owner, self._name) is self._wrapper:
+    def undo(self) -> bool:
+        """Put the original back. False if someone has wrapped our wrapper since: both stay."""
+        on_top = getattr(self._owner, self._name) is self._wrapper
+        if on_top:
             setattr(self._owner, self._name, self._original)
+        return on_top

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.jit import ScriptModule
 
 from smdebug_lite.capture.recorder import OpenStep, Recorder
+from smdebug_lite.pytorch import compiled
 from smdebug_lite.pytorch.attach import Attachments
+from smdebug_lite.pytorch.internals import in_checkpoint
 from smdebug_lite.pytorch.models import INPUT, OUTPUT, Selection, Tap
 
 _MAX_DEPTH = 16
@@ -41,20 +45,54 @@ class Activations:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._hooks = Attachments(recorder.faults)
-        self._attached_for: Selection | None = None
+        self._faults = recorder.faults
         self._step: OpenStep | None = None
+        self._selection: Selection | None = None
         self._counts: dict[str, int] = {}
+        self._attached: dict[str, Attachments] = {}
+        self._around_graphs: list[compiled.Around] = []
+        self._in_graphs: list[tuple[compiled.Uncompiled, Attachments]] = []
 
     def begin(self, step: OpenStep | None, selection: Selection | None) -> None:
         """Turn to a new step. Hooks stay on if it wants the same modules as the last."""
         self._step = step
         self._counts.clear()
-        if selection is not self._attached_for:
-            self._hooks.remove()
-            self._attached_for = selection
-            for tap in selection.taps if selection else ():
-                self._attach(tap)
+        while self._in_graphs:  # Ctrl-C skips even the hooks that run on an exception.
+            self.leave_graph()
+        if selection is self._selection:
+            return
+        for part in (*self._attached.values(), *self._around_graphs):
+            part.remove()
+        self._selection, self._attached, self._around_graphs = selection, {}, []
+        for reference, taps in selection.graphs if selection else ():
+            if (graph := reference()) is not None:
+                enter = partial(self._enter_graph, taps)
+                self._around_graphs.append(
+                    compiled.Around(graph, enter, self.leave_graph, self._faults)
+                )
+
+    def tap(self, label: str, in_graph: bool) -> bool:
+        """A model is about to run. Says whether `leave_graph` has to follow."""
+        taps = self._selection.taps.get(label, ()) if self._selection else ()
+        if in_graph and (asked_for := [tap for tap in taps if tap.asked_for]):
+            self._attached.pop(label, Attachments(self._faults)).remove()
+            self._enter_graph(asked_for)
+            return True
+        if taps and not in_graph and label not in self._attached:
+            self._attached[label] = self._attach(taps)
+        return False
+
+    def untap(self) -> None:
+        """The call that follows is not to be saved."""
+        while self._attached:
+            self._attached.popitem()[1].remove()
+
+    def leave_graph(self, *call: Any) -> None:
+        """A compiled module has returned."""
+        if self._in_graphs:
+            uncompiled, hooks = self._in_graphs.pop()
+            hooks.remove()
+            uncompiled.end()
 
     def save_inputs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Save `<name>_input_<i>`. Keyword arguments are numbered after the others."""
@@ -75,11 +113,32 @@ class Activations:
             if keep := step.plan[f"{prefix}{number}"]:
                 self._recorder.save(step, keep, value)
 
-    def _attach(self, tap: Tap) -> None:
-        module, name = tap.module(), tap.name
-        if module is None or hasattr(module, "_c"):  # TorchScript modules take no hooks.
-            return
-        if tap.inputs:  # Taken beforehand, since the module may work in place.
-            self._hooks.before(module, lambda args, kwargs: self.save_inputs(name, args, kwargs))
-        if tap.outputs:
-            self._hooks.after(module, lambda args, kwargs, output: self.save_outputs(name, output))
+    def _enter_graph(self, taps: Sequence[Tap], *call: Any) -> None:
+        """Run one call of a compiled module eagerly, with hooks that no graph will ever see."""
+        uncompiled = compiled.Uncompiled()
+        if in_checkpoint():
+            message = "Modules inside a compiled block that is checkpointed are not saved"
+            self._faults.notice(message, f"{message}: backward has to run it the same way again.")
+            taps = ()
+        else:
+            self._faults.notice(
+                "uncompiled",
+                f"To save {taps[0].name!r}, its compiled model runs uncompiled on saved steps.",
+            )
+            uncompiled.begin()
+        self._in_graphs.append((uncompiled, self._attach(taps)))
+
+    def _attach(self, taps: Sequence[Tap]) -> Attachments:
+        hooks = Attachments(self._faults)
+        for tap in taps:
+            module = tap.module()
+            if module is None or isinstance(module, ScriptModule):  # Which takes no hooks.
+                continue
+            if tap.inputs:  # Taken beforehand, since the module may work in place.
+                hooks.before(module, partial(self.save_inputs, tap.name))
+            if tap.outputs:
+                hooks.after(module, partial(self._returned, tap.name + OUTPUT))
+        return hooks
+
+    def _returned(self, prefix: str, args: Any, kwargs: Any, output: Any) -> None:
+        self.save(prefix, tensors_in(output))

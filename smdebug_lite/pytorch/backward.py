@@ -1,32 +1,75 @@
-"""Noticing a backward pass without hooks on parameters, which cost time even once removed."""
+"""Noticing backward passes, at autograd's entry. Hooks on parameters cost even once removed."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, ClassVar
 
-from smdebug_lite.core.clock import now_us
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.pytorch.activations import tensors_in
+from smdebug_lite.profiler.plugs import Patch
 from smdebug_lite.pytorch.attach import contained
-from smdebug_lite.pytorch.internals import after_backward, backward_id
+from smdebug_lite.pytorch.internals import BACKWARD_ENTRY, backward_id
 
 
 class BackwardWatch:
-    """Calls `on_end(start_us)` once after each backward pass through a watched output."""
+    """While on, calls `on_begin(roots)` and `on_end(error or None)` around each backward pass.
 
-    def __init__(self, on_end: Callable[[int], None], faults: Faults) -> None:
-        self._on_end = contained(on_end, faults)
-        self._reached = contained(self._on_reached, faults)
-        self._last_pass = -1
+    That means `backward()`; and `torch.autograd.grad` too, unless `only_accumulating`.
+    """
 
-    def watch(self, output: Any) -> None:
-        """The hooks live on the output's graph, and go when that does."""
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(self._reached)
+    _watches: ClassVar[tuple[BackwardWatch, ...]] = ()
+    _patch: ClassVar[Patch | None] = None
 
-    def _on_reached(self, gradients: Any) -> None:
-        if backward_id() != self._last_pass:
-            self._last_pass, start_us = backward_id(), now_us()
-            after_backward(lambda: self._on_end(start_us))
+    def __init__(
+        self,
+        on_begin: Callable[[tuple[Tensor, ...]], None],
+        on_end: Callable[[BaseException | None], None],
+        faults: Faults,
+        only_accumulating: bool = True,
+    ) -> None:
+        self._on_begin, self._on_end = contained(on_begin, faults), contained(on_end, faults)
+        self._only_accumulating = only_accumulating
+        self._on = False
+
+    def switch(self, on: bool) -> None:
+        """Start or stop watching. Autograd is left untouched while no watch is on."""
+        if on is self._on:
+            return
+        cls, self._on = BackwardWatch, on
+        cls._watches = (*(watch for watch in cls._watches if watch is not self), *[self] * on)
+        if on and cls._patch is None:
+            cls._patch = Patch(torch.autograd, BACKWARD_ENTRY, _watched)
+        elif not cls._watches and cls._patch and cls._patch.undo():
+            cls._patch = None
+
+    def remove(self) -> None:
+        """Stop watching."""
+        self.switch(False)
+
+
+def _watched(run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or backward_id() != -1:  # Checkpointing runs one pass within another.
+            return run(roots, *args, **kwargs)
+        watches = BackwardWatch._watches
+        if not kwargs.get("accumulate_grad"):
+            watches = tuple(watch for watch in watches if not watch._only_accumulating)
+        for watch in watches:
+            watch._on_begin(roots)
+        try:
+            gradients = run(roots, *args, **kwargs)
+        except Exception as error:
+            for watch in watches:
+                watch._on_end(error)
+            raise
+        for watch in watches:
+            watch._on_end(None)
+        return gradients
+
+    return watched

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import nn
@@ -33,6 +35,18 @@ class Collection(collection.Collection):
             )
         self.modules.append((module, inputs, outputs))
         Collection.requests += 1
+
+    def name_modules(self, name_of: Callable[[nn.Module], str | None]) -> list[nn.Module]:
+        """Turn requests into patterns, and return the modules that have no name yet."""
+        waiting = []
+        for module, inputs, outputs in self.modules:
+            if name := name_of(module):
+                sides = ["_input_"] * bool(inputs) + ["_output_"] * bool(outputs)
+                self.include([f"^{re.escape(name + side)}" for side in sides])
+            else:
+                waiting.append((module, inputs, outputs))
+        self.modules = waiting
+        return [module for module, _, _ in waiting]
 
     def is_empty(self) -> bool:
         return super().is_empty() and not self.modules

@@ -1,19 +1,25 @@
 """Living with torch.compile, whose graphs leave our hooks out.
 
-Hooks on the wrapper that `torch.compile(model)` returns run outside the graph, so steps, weights,
-gradients and the model's own inputs and outputs need no change to it. Only to see inner modules
-does a step run uncompiled.
+Hooks around a compiled module run outside its graph, so steps, weights, gradients and the model's
+own inputs and outputs need no change to it. Only to see inner modules does a call run uncompiled.
 """
 
 from __future__ import annotations
 
 import gc
 import sys
+import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
+
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.pytorch.attach import Attachments, guard_forward
 
 WRAPPED = "_orig_mod"
 
@@ -21,6 +27,11 @@ WRAPPED = "_orig_mod"
 def _wrapper_class() -> Any:
     # Until torch has imported this module, which takes a second, nothing has been compiled.
     return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
+
+
+def may_exist() -> bool:
+    """False if nothing in the process can have been compiled."""
+    return _wrapper_class() is not None
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -35,9 +46,16 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def has_compiled_forward(module: nn.Module) -> bool:
+    """Whether its `forward` alone is compiled, by a decorator or by assignment."""
+    forward = vars(module).get("forward") or getattr(type(module), "forward", None)
+    return hasattr(forward, "get_compiler_config")
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether this module's children run inside a graph."""
-    return is_wrapper(module) or module._compiled_call_impl is not None
+    in_place = module._compiled_call_impl is not None
+    return in_place or is_wrapper(module) or has_compiled_forward(module)
 
 
 def existing_wrappers(module: nn.Module) -> list[nn.Module]:
@@ -47,20 +65,79 @@ def existing_wrappers(module: nn.Module) -> list[nn.Module]:
     return [w for w in instances if vars(w).get("_modules", {}).get(WRAPPED) is module]
 
 
-class Uncompiled:
-    """A switch that makes compiled code run eagerly, without recompiling afterwards."""
+class Around:
+    """Calls `before(args, kwargs)` and, even if it raises, `after(args, kwargs, output)` around
+    each call of a module, outside any graph of its own."""
 
-    def __init__(self) -> None:
-        self._stance: ExitStack | None = None
+    def __init__(
+        self,
+        module: nn.Module,
+        before: Callable[[Any, Any], None],
+        after: Callable[[Any, Any, Any], None],
+        faults: Faults,
+    ) -> None:
+        self._module = weakref.ref(module)
+        self._hooks = Attachments(faults)
+        self._stand_in: partial[Any] | None = None
+        if module._compiled_call_impl is None:
+            self._hooks.before(module, before)
+            self._hooks.after(module, after, always=True)
+        else:  # Its hooks would be traced. Module.__getstate__ leaves this attribute out of copies.
+            guarded = (guard_forward(module, callback, faults) for callback in (before, after))
+            self._stand_in = partial(_between, module._compiled_call_impl, *guarded, self._module)
+            module._compiled_call_impl = self._stand_in
+
+    def is_in_front(self) -> bool:
+        """False once the module has been compiled in place anew."""
+        module = self._module()
+        return module is None or module._compiled_call_impl is self._stand_in
+
+    def remove(self) -> None:
+        """Leave the module as it was."""
+        self._hooks.remove()
+        module = self._module()
+        if module is not None and self._stand_in and self.is_in_front():
+            module._compiled_call_impl = self._stand_in.args[0]
+
+
+def _between(
+    call: Callable[..., Any],
+    before: Callable[..., None],
+    after: Callable[..., None],
+    module: weakref.ref[nn.Module],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if is_compiling():
+        return call(*args, **kwargs)
+    output = None
+    try:
+        before(module(), args, kwargs)
+        output = call(*args, **kwargs)
+        return output
+    finally:
+        after(module(), args, kwargs, output)
+
+
+class Uncompiled:
+    """A switch that makes compiled code run eagerly, without recompiling afterwards.
+
+    The setting is the process's, so all switches share it, and it is held for one call at a time.
+    """
+
+    _holders: ClassVar[set[Uncompiled]] = set()
+    _stance: ClassVar[ExitStack] = ExitStack()
 
     def begin(self) -> None:
         """Run eagerly from now on."""
-        if self._stance is None:
-            self._stance = ExitStack()
+        if not self._holders:
             self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+        self._holders.add(self)
 
     def end(self) -> None:
-        """Go back to what the job had set."""
-        if self._stance is not None:
-            stance, self._stance = self._stance, None
-            stance.close()
+        """Go back to what the job had set, unless another switch is on."""
+        if self in self._holders:
+            self._holders.remove(self)
+            if not self._holders:
+                self._stance.close()

@@ -1,7 +1,8 @@
 """Saving gradients as the optimizer uses them: accumulated, unscaled and clipped.
 
 A due step is held open until each wanted parameter's next update. A parameter that no optimizer
-holds is read at the end of the next backward pass.
+holds is read at the end of the next backward pass. If the script clears the gradients with no
+update, as it may when they are not finite, the step gets those that were cleared.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.core.records import Keep
+from smdebug_lite.pytorch.backward import BackwardWatch
 from smdebug_lite.pytorch.models import Slot
 from smdebug_lite.pytorch.optimizers import UpdateWatch, existing_optimizers, parameters_of
 
@@ -28,26 +30,15 @@ MAX_WAIT_UPDATES = 20
 
 
 @dataclass(slots=True)
-class _Wanted:
-    keep: Keep
-    parameter: Tensor
-    # The gradient that was there when the step began, so that a stale one is not taken for its own.
-    earlier: weakref.ref[Tensor] | None
-    earlier_version: int
-
-    def fresh_gradient(self) -> Tensor | None:
-        gradient = self.parameter.grad
-        if gradient is None or self.earlier is None or self.earlier() is not gradient:
-            return gradient
-        return gradient if gradient._version != self.earlier_version else None
-
-
-@dataclass(slots=True)
 class _Wait:
     step: OpenStep
-    for_update: dict[int, _Wanted] = field(default_factory=dict)
-    for_backward: dict[int, _Wanted] = field(default_factory=dict)
+    # By each parameter's identity.
+    for_update: dict[int, tuple[Keep, Tensor]] = field(default_factory=dict)
+    for_backward: dict[int, tuple[Keep, Tensor]] = field(default_factory=dict)
+    # What the latest backward pass left, with its version, until an update takes part in the step.
+    pending: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
     updates: Counter[int] = field(default_factory=Counter)
+    saw_update: bool = False
 
 
 class Gradients:
@@ -57,35 +48,25 @@ class Gradients:
         self.waits: list[_Wait] = []
         self._recorder = recorder
         self._updates = updates
+        self._backward = BackwardWatch(self._before_backward, self._after_backward, recorder.faults)
         self._optimizers: weakref.WeakSet[Optimizer] | None = None
 
     def begin(self, step: OpenStep, slots: list[Slot]) -> None:
-        """Hold `step` for the gradients of those parameters that are not frozen now."""
+        """Hold `step` for these parameters' gradients."""
         if self._optimizers is None:
             self._optimizers = weakref.WeakSet(existing_optimizers())
         optimized = {id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)}
         wait = _Wait(step)
         for slot in slots:
             parameter = slot.parameter()
-            if parameter is not None and parameter.requires_grad:
-                old = parameter.grad
-                earlier = (None, 0) if old is None else (weakref.ref(old), old._version)
-                group = wait.for_update if id(parameter) in optimized else wait.for_backward
-                group[id(parameter)] = _Wanted(slot.keep, parameter, *earlier)
+            if parameter is not None and id(parameter) in optimized:  # It may yet be thawed.
+                wait.for_update[id(parameter)] = slot.keep, parameter
+            elif parameter is not None and parameter.requires_grad:
+                wait.for_backward[id(parameter)] = slot.keep, parameter
         if wait.for_update or wait.for_backward:
             step.held = True
             self.waits.append(wait)
-            self._updates.watch_scaler(True)
-
-    def needs_backward(self) -> bool:
-        """Whether `on_backward` has anything to do."""
-        return any(wait.for_backward for wait in self.waits)
-
-    def on_backward(self) -> None:
-        """Save the gradients that no optimizer will use."""
-        for wait in self.waits:
-            self._save_fresh(wait.step, wait.for_backward)
-        self._release_finished()
+            self._listen(True)
 
     def on_update(self, optimizer: Optimizer, skipped: bool) -> None:
         """Save the gradients that `optimizer` is about to apply, or that GradScaler rejected."""
@@ -96,55 +77,80 @@ class Gradients:
         # A fused optimizer gets scaled gradients, and unscales and checks them in its own kernel.
         scale = getattr(optimizer, "grad_scale", None)
         found_inf = getattr(optimizer, "found_inf", None)
-        parameters = list(parameters_of(optimizer))
+        keys = [id(parameter) for parameter in parameters_of(optimizer)]
         for wait in self.waits:
             wait.updates[id(optimizer)] += 1
-            took_part = False
-            for parameter in parameters:
-                key = id(parameter)
-                if wanted := wait.for_update.pop(key, None) or wait.for_backward.pop(key, None):
-                    took_part, gradient = True, parameter.grad
-                    if gradient is not None:
-                        if isinstance(scale, Tensor):
-                            gradient = gradient / scale.to(gradient.device)
-                        self._recorder.save(wait.step, wanted.keep, gradient)
-            if took_part:
-                self._save_fresh(wait.step, wait.for_backward)
+            taken = [wait.for_update.pop(k, None) or wait.for_backward.pop(k, None) for k in keys]
+            for keep, parameter in filter(None, taken):
+                if (gradient := parameter.grad) is not None:
+                    if isinstance(scale, Tensor):
+                        gradient = gradient / scale.to(gradient.device)
+                    self._recorder.save(wait.step, keep, gradient)
+            if any(taken):
+                wait.saw_update, wait.pending = True, {}
+                wait.for_backward.clear()
                 if skipped or (isinstance(found_inf, Tensor) and found_inf.item()):
                     _mark(wait.step, OVERFLOW)
             if wait.updates[id(optimizer)] >= MAX_WAIT_UPDATES:
                 self._give_up(wait)
         self._release_finished()
 
-    def give_up_before(self, step_number: float) -> None:
-        """Stop waiting for steps older than this, and keep what gradients they have by now."""
-        if self.waits and self.waits[0].step.at.step < step_number:
-            for wait in self.waits:
-                if wait.step.at.step < step_number:
-                    self._give_up(wait)
-            self._release_finished()
+    def review(self, oldest_step: float) -> None:
+        """Give up on steps before this one, and on those whose gradients were cleared unused."""
+        for wait in self.waits:
+            if wait.step.at.step < oldest_step or _was_cleared(wait):
+                self._give_up(wait)
+        self._release_finished()
+
+    def remove(self) -> None:
+        """Stop listening."""
+        self._listen(False)
+
+    def _before_backward(self, roots: object) -> None:
+        self.review(0)
+
+    def _after_backward(self, error: BaseException | None) -> None:
+        for wait in self.waits if error is None else ():
+            for keep, parameter in wait.for_backward.values():
+                if parameter.grad is not None:
+                    self._recorder.save(wait.step, keep, parameter.grad)
+            wait.for_backward.clear()
+            if not wait.saw_update:
+                gradients = ((key, p.grad) for key, (_, p) in wait.for_update.items())
+                wait.pending = {key: (g, g._version) for key, g in gradients if g is not None}
+        self._release_finished()
 
     def _give_up(self, wait: _Wait) -> None:
-        self._save_fresh(wait.step, wait.for_backward)
-        if self._save_fresh(wait.step, wait.for_update):
+        if wait.pending:
             _mark(wait.step, NOT_APPLIED)
-
-    def _save_fresh(self, step: OpenStep, group: dict[int, _Wanted]) -> bool:
-        found = False
-        for wanted in group.values():
-            if (gradient := wanted.fresh_gradient()) is not None:
-                self._recorder.save(step, wanted.keep, gradient)
-                found = True
-        group.clear()
-        return found
+        for key, (gradient, version) in wait.pending.items():
+            if not _was_zeroed(gradient, version):
+                self._recorder.save(wait.step, wait.for_update[key][0], gradient)
+        wait.pending, wait.for_update, wait.for_backward = {}, {}, {}
 
     def _release_finished(self) -> None:
         for wait in self.waits:
             wait.step.held = bool(wait.for_update or wait.for_backward)
         self.waits = [wait for wait in self.waits if wait.step.held]
         if not self.waits:
-            self._updates.watch_scaler(False)
+            self._listen(False)
         self._recorder.publish_ready()
+
+    def _listen(self, on: bool) -> None:
+        self._updates.watch_scaler(self, on)
+        self._backward.switch(on)
+
+
+def _was_zeroed(gradient: Tensor, version: int) -> bool:
+    return gradient._version != version and not gradient.is_sparse and not gradient.any()
+
+
+def _was_cleared(wait: _Wait) -> bool:
+    """Whether all are gone. One model's may be cleared while another's wait for their update."""
+    return bool(wait.pending) and all(
+        wait.for_update[key][1].grad is None or _was_zeroed(gradient, version)
+        for key, (gradient, version) in wait.pending.items()
+    )
 
 
 def _mark(step: OpenStep, mark: str) -> None:

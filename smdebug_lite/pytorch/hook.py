@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-import weakref
-from functools import partial
+from collections import deque
 from typing import Any
 
 import torch
@@ -17,19 +16,21 @@ from torch.optim import Optimizer
 
 from smdebug_lite.capture import hook as base
 from smdebug_lite.capture.settings import Worker
+from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.pytorch import compiled
 from smdebug_lite.pytorch.activations import Activations, tensors_in
-from smdebug_lite.pytorch.attach import Attachments, contained
+from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.backward import BackwardWatch
 from smdebug_lite.pytorch.calls import ModelCalls
 from smdebug_lite.pytorch.collection import Collection, CollectionManager
 from smdebug_lite.pytorch.copier import TorchCopier
 from smdebug_lite.pytorch.gradients import MAX_WAIT_STEPS, Gradients
-from smdebug_lite.pytorch.internals import run_while_compiling
-from smdebug_lite.pytorch.models import INPUT, OUTPUT, Models, Selection
+from smdebug_lite.pytorch.internals import in_reentrant_checkpoint, run_while_compiling
+from smdebug_lite.pytorch.losses import Losses
+from smdebug_lite.pytorch.models import OUTPUT, Models, Selection
 from smdebug_lite.pytorch.optimizers import UpdateWatch
 from smdebug_lite.pytorch.pace import Pace
 from smdebug_lite.pytorch.phases import Phases
@@ -55,7 +56,10 @@ class Hook(base.BaseHook):
 
     _manager_class = CollectionManager
     _copier = TorchCopier
-    _no_step_advice = "Call hook.register_module(model) before training, or hook.mark_step()."
+    _no_step_advice = (
+        "A step is a call of a model given to register_module. If that runs inside a compiled "
+        "function, call hook.mark_step() before it."
+    )
 
     def register_module(self, module: nn.Module) -> None:
         """Record this model. Register each of several models; a compiled one will do."""
@@ -73,12 +77,12 @@ class Hook(base.BaseHook):
     def register_loss(self, loss_module: nn.Module) -> None:
         """Record this loss module's inputs and output, under its class's name."""
         loss = _checked_module("register_loss", loss_module)
-        if self._is_active() and loss not in self._losses:
-            self._losses[loss] = type(compiled.unwrap(loss)).__name__
-            self._unheard_losses.add(self._losses[loss])
+        if self._is_active():
+            name = self._losses.add(loss)
             self._module_requests = -1
-            self._loss_hooks.remove()
-            self._listen_to_losses(True)
+            collection = self.get_collection(CollectionKeys.LOSSES)
+            if not collection.matches(f"{name}{OUTPUT}0"):  # Its class is not called "...Loss".
+                collection.include(f"^{re.escape(name + OUTPUT)}")
 
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Save `<tensor_name>_output_<i>` if a due collection matches it, as "nll_loss" does."""
@@ -87,6 +91,8 @@ class Hook(base.BaseHook):
         elif self._is_recording():
             values = tensors_in(tensor_value) or [tensor_value] * (tensor_value is not None)
             contained(self._on_value, self._faults)(f"{tensor_name}{OUTPUT}", values)
+            if tensor_name not in self._recorded_names:
+                self._check_recorded_name(tensor_name)
             self._faults.raise_if_strict()
 
     def mark_step(self) -> None:
@@ -127,18 +133,16 @@ class Hook(base.BaseHook):
         self._models = Models()
         self._pace = Pace(self._models.parameter_ids)
         self._calls: list[ModelCalls] = []
-        self._losses: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-        self._loss_hooks = Attachments(self._faults)
-        # These may run inside a graph, which would be compiled again if their hook came and went.
-        self._unheard_losses: set[str] = set()
+        self._losses = Losses(self._on_loss, self._faults)
+        self._recorded_names: set[str] = set()
         self._process_hooks: list[Any] = []
-        self._uncompiled = compiled.Uncompiled()
-        self._backward = BackwardWatch(self._on_backward, self._faults)
+        self._blind_backward = BackwardWatch(self._on_blind_backward, lambda _: None, self._faults)
+        self._left_graph: list[bool] = []
         self._selection: Selection | None = None
         self._activations: Activations | None = None
         self._gradients: Gradients | None = None
         self._phases: Phases | None = None
-        self._early_values: dict[str, list[Any]] = {}
+        self._early_values: deque[tuple[str, list[Any]]] = deque(maxlen=64)
         self._module_requests = -1
         super()._start(resume, max_buffer_bytes)
         if self._recorder:
@@ -170,21 +174,23 @@ class Hook(base.BaseHook):
     def _detach(self) -> None:
         try:
             if self._gradients:
-                self._gradients.give_up_before(math.inf)
+                self._gradients.review(math.inf)
+                self._losses.warn_if_never_saved()
         finally:
-            self._uncompiled.end()
-            self._pace.forget_optimizers()
-            if self._activations:
-                self._activations.begin(None, None)
-            for part in (*self._calls, *self._process_hooks, self._loss_hooks, self._phases):
-                if part is not None:
-                    part.remove()
-            self._activations = self._gradients = self._phases = None
+            self._take_off()
+
+    def _take_off(self) -> None:
+        if self._activations:
+            self._activations.begin(None, None)
+        own = self._losses, self._blind_backward, self._gradients, self._phases
+        for part in (*self._calls, *self._process_hooks, *own):
+            if part is not None:
+                part.remove()
+        self._activations = self._gradients = self._phases = None
 
     def _disown(self) -> None:
         super()._disown()
-        self._gradients = None
-        self._detach()
+        self._take_off()
 
     # Setting up.
 
@@ -194,7 +200,7 @@ class Hook(base.BaseHook):
     def _watch_process(self) -> None:
         if self._process_hooks:
             return
-        updates = UpdateWatch(self._on_update, self._faults)
+        updates = self._updates = UpdateWatch(self._on_update, self._faults)
         on_change = contained(self._on_model_change, self._faults)
         self._process_hooks = [
             updates,
@@ -209,38 +215,39 @@ class Hook(base.BaseHook):
         if name == compiled.WRAPPED and compiled.is_wrapper(parent):
             for calls in self._calls:
                 if calls.model() is child:
-                    calls.adopt_wrapper(parent)
+                    calls.adopt(parent)
+            self._losses.adopt(parent, child)
 
     def _adopt_compiled_in_place(self) -> bool:
         adopted = [calls.adopt_compiled_in_place() for calls in self._calls if self._is_active()]
         return any(adopted)
 
-    def _listen_to_losses(self, on: bool) -> None:
-        if not on:
-            self._loss_hooks.remove()
-        elif not self._loss_hooks:
-            for loss, name in self._losses.items():
-                self._loss_hooks.after(loss, partial(self._on_loss, name))
-
     def _prepare_collections(self) -> None:
         """Turn `add_module_tensors` requests into patterns, now that modules have names."""
         if self._module_requests != Collection.requests:
             self._module_requests = Collection.requests
-            for collection in self.get_collections().values():
-                for request in list(getattr(collection, "modules", ())):
-                    self._name_module(collection, request)
+            for name, collection in self.get_collections().items():
+                named = isinstance(collection, Collection) and collection.name_modules(
+                    self._name_of
+                )
+                for module in named or ():
+                    message = f"A {type(module).__name__} in collection {name!r} is not saved"
+                    self._faults.notice(message, f"{message}: it is no part of a registered model.")
         if self._counter.at is None:
             self._check_before_first_step()
 
-    def _name_module(self, collection: Collection, request: tuple[nn.Module, bool, bool]) -> None:
-        module, inputs, outputs = request
-        if name := self._losses.get(module) or self._models.name_of(module):
-            sides = [INPUT] * bool(inputs) + [OUTPUT] * bool(outputs)
-            collection.include([rf"^{re.escape(name + side)}" for side in sides])
-            collection.modules.remove(request)
-        else:
-            message = f"A {type(module).__name__} in collection {collection.name!r} is not saved"
-            self._faults.notice(message, f"{message}: it is no part of a registered model.")
+    def _name_of(self, module: nn.Module) -> str | None:
+        return self._losses.names.get(module) or self._models.name_of(module)
+
+    def _check_recorded_name(self, name: str) -> None:
+        self._recorded_names.add(name)
+        on = (c for key, c in self.get_collections().items() if self._planner.is_on(key))
+        if not any(collection.matches(f"{name}{OUTPUT}0") for collection in on):
+            self._faults.notice(
+                "unmatched value",
+                f"record_tensor_value({name!r}) saves nothing, as no collection that is on matches "
+                f"{name + OUTPUT + '0'!r}. End a loss's name with 'loss', or use include_regex.",
+            )
 
     # The job's events.
 
@@ -250,16 +257,16 @@ class Hook(base.BaseHook):
         was_due = self._selection is not None or self._counter.at is None
         step, gradients = self._begin_step(), self._gradients
         if gradients and gradients.waits:
-            gradients.give_up_before(self.step - MAX_WAIT_STEPS)
+            gradients.review(self.step - MAX_WAIT_STEPS)
         if not (step or was_due) or not (self._recorder and self._activations):
             return
-        self._uncompiled.end()
         selection = self._selection = self._models.select(step.plan) if step else None
-        self._activations.begin(step, None if self._pace.blind else selection)
-        self._listen_to_losses(bool(step or self._pace.blind or self._unheard_losses))
+        self._activations.begin(step, selection)
+        self._losses.listen(bool(step or self._pace.blind))
         while self._early_values:
-            self._activations.save(*self._early_values.popitem())
+            self._activations.save(*self._early_values.popleft())
         if step and selection:
+            self._losses.note_due_step(step.plan)
             for slot in selection.values:
                 parameter = slot.parameter()
                 if parameter is not None and not nn.parameter.is_lazy(parameter):
@@ -272,48 +279,50 @@ class Hook(base.BaseHook):
         if not pace.marked:
             if self._module_requests != Collection.requests or self._counter.at is None:
                 self._prepare_collections()
-            grad_enabled = torch.is_grad_enabled()
-            if grad_enabled:
-                pace.blind = False
+            grad_enabled = torch.is_grad_enabled() or in_reentrant_checkpoint()
+            if pace.blind:
+                pace.blind, pace.unanswered_call = not grad_enabled, True
             self._begin(grad_enabled)
-        selection = self._selection
-        if selection and self._activations:
-            if selection.taps and (in_graph or selection.taps_in_graph):
-                self._uncompiled.begin()
-            self._activations.save_inputs(label, args, kwargs)
+        due = self._selection is not None
+        if due:
+            self._save_call(label, args, kwargs, in_graph)
         if self._phases and self._profiler and self._profiler.enabled:
             self._phases.forward_begins(label)
             return True
-        return selection is not None
+        return due
+
+    def _save_call(self, label: str, args: Any, kwargs: Any, in_graph: bool) -> None:
+        if self._activations:
+            self._activations.save_inputs(label, args, kwargs)
+            in_graph = in_graph or self._models.has_compiled_forward(label)
+            self._left_graph.append(self._activations.tap(label, in_graph))
 
     def _on_return(self, label: str, output: Any) -> None:
         if self._phases:
             self._phases.forward_ended(label)
-        if self._selection and self._activations:
+        if self._left_graph and self._activations:
+            if self._left_graph.pop():
+                self._activations.leave_graph()
             self._activations.save_outputs(label, output)
-            if self._gradients and self._gradients.needs_backward():
-                self._backward.watch(output)
-            # Otherwise it lasts until the update: backward may run checkpointed parts again.
-            if not self._pace.trains:
-                self._uncompiled.end()
 
     def _on_loss(self, name: str, args: Any, kwargs: Any, output: Any) -> None:
-        self._unheard_losses.discard(name)
         self._on_value(name + OUTPUT, tensors_in(output))
         if self._selection and self._activations:
             self._activations.save_inputs(name, args, kwargs)
 
     def _on_value(self, prefix: str, values: list[Any]) -> None:
-        if self._pace.loss_begins_step():
+        if self._pace.loss_begins_step(self.mode in _NO_TRAINING):
             self._begin(True)
         if self._counter.at is None:
-            self._early_values[prefix] = [self._snapshot(value) for value in values]
-        elif self._selection and self._activations:
+            self._early_values.append((prefix, [self._snapshot(value) for value in values]))
+            return
+        self._losses.note_value(self._selection is not None)
+        if self._selection and self._activations:
             self._activations.save(prefix, values)
 
-    def _on_backward(self, start_us: int) -> None:
-        if self._gradients:
-            self._gradients.on_backward()
+    def _on_blind_backward(self, roots: object) -> None:
+        if self.mode not in _NO_TRAINING and self._pace.loss_begins_step(evaluating=False):
+            self._begin(True)
 
     def _on_update(self, optimizer: Optimizer, skipped: bool) -> None:
         gradients = self._gradients
@@ -322,8 +331,6 @@ class Hook(base.BaseHook):
         self._pace.updated(optimizer)
         if gradients:
             gradients.on_update(optimizer, skipped)
-        if self._selection:
-            self._uncompiled.end()
         if self._phases and self._profiler and self._profiler.enabled and not skipped:
             self._phases.update_begins()
 
@@ -338,7 +345,8 @@ class Hook(base.BaseHook):
         self._pace.blind = True
         self._prepare_collections()
         self._begin(True)
-        self._listen_to_losses(True)
+        self._losses.listen(True)
+        self._blind_backward.switch(True)
 
 
 def _checked_module(method: str, module: object) -> nn.Module:

@@ -16,11 +16,19 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass: call `callback` when it ends."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    # Queued twice, so that it follows callbacks that are queued later, such as DDP's all-reduce.
-    queue(lambda: queue(callback))
+# The function in torch.autograd through which `backward` and `grad` enter the engine.
+BACKWARD_ENTRY = "_engine_run_backward"
+
+
+def in_checkpoint() -> bool:
+    """Whether what runs now may be run again during backward, and must then run the same way."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(True) is not None
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Whether gradients are off only because an autograd Function is running, to be repeated."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 @contextmanager

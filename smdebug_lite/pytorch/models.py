@@ -14,12 +14,24 @@ from typing import NamedTuple
 
 from torch import nn
 
-from smdebug_lite.capture.plan import Plan
+from smdebug_lite.capture.plan import Plan, Wish
 from smdebug_lite.core.records import Keep
 from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch.collection import CollectionManager
 
 GRADIENT_PREFIX = "gradient/"
 INPUT, OUTPUT = "_input_", "_output_"
+
+
+class Part(NamedTuple):
+    """A module within a model."""
+
+    label: str  # The model's.
+    path: str
+    plain_path: str  # Without torch.compile's wrappers.
+    name: str  # What its tensors' names begin with.
+    module: nn.Module
+    graph: nn.Module | None  # The compiled submodule that it lies in.
 
 
 class Slot(NamedTuple):
@@ -44,6 +56,8 @@ class Tap(NamedTuple):
     module: weakref.ref[nn.Module]
     inputs: bool
     outputs: bool
+    # False if only a built-in pattern matches, by chance, as "weight" does in "weight_norm".
+    asked_for: bool
 
 
 @dataclass(eq=False)
@@ -52,8 +66,14 @@ class Selection:
 
     values: list[Slot] = field(default_factory=list)
     gradients: list[Slot] = field(default_factory=list)
-    taps: list[Tap] = field(default_factory=list)
-    taps_in_graph: bool = False  # Some tap lies inside a submodule that is compiled by itself.
+    # By model. A compiled one has to run uncompiled for them.
+    taps: dict[str, list[Tap]] = field(default_factory=dict)
+    # Submodules that are compiled by themselves, each with the taps inside it.
+    graphs: list[tuple[weakref.ref[nn.Module], list[Tap]]] = field(default_factory=list)
+
+    def is_empty(self) -> bool:
+        """Whether the plan wants nothing of their insides."""
+        return not (self.values or self.gradients or self.taps or self.graphs)
 
 
 class Models:
@@ -63,6 +83,9 @@ class Models:
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
         self._selections: dict[int, tuple[Plan, Selection]] = {}
         self._walked: set[int] = set()
+        self._parents: list[weakref.ref[nn.Module]] = []
+        self._children: list[int] = []
+        self.version = 0  # Grows when a model is added or changed.
 
     def add(self, model: nn.Module) -> str | None:
         """Register a model and return its label; None if it is registered already."""
@@ -74,77 +97,121 @@ class Models:
             number += 1
             label = f"{name}_{number}"
         self._roots[label] = weakref.ref(model)
-        self._selections.clear()
+        self._changed()
         return label
 
     def note_change(self, parent: nn.Module) -> None:
         """`parent` is getting a new submodule or parameter."""
         if id(parent) in self._walked:
-            self._selections.clear()
+            self._changed()
+
+    def look_for_changes(self) -> None:
+        """Catch what announces itself to no hook, such as `Sequential.insert`."""
+        if self._children != self._child_ids():
+            self._changed()
 
     def select(self, plan: Plan) -> Selection:
         """What `plan` wants."""
+        if id(plan) in self._selections and not self._selections[id(plan)][1].is_empty():
+            self.look_for_changes()
         if id(plan) not in self._selections:
             if len(self._selections) >= 32:
                 self._selections.clear()
             self._selections[id(plan)] = (plan, self._select(plan))
         return self._selections[id(plan)][1]
 
+    def has_compiled_forward(self, label: str) -> bool:
+        """Whether a model's `forward` alone is compiled."""
+        model = self._roots[label]()
+        return model is not None and compiled.has_compiled_forward(model)
+
     def name_of(self, wanted: nn.Module) -> str | None:
         """The name that a module's tensors begin with."""
         wanted = compiled.unwrap(wanted)
-        return next((name for _, _, name, module in self._walk() if module is wanted), None)
+        return next((part.name for part in self.walk() if part.module is wanted), None)
 
     def parameter_ids(self) -> set[int]:
         """The identities of all parameters."""
-        return {id(p) for *_, module in self._walk() for p in module._parameters.values()}
+        return {id(parameter) for *_, parameter in parameters_in(self.walk())}
 
-    def _walk(self) -> Iterator[tuple[str, str, str, nn.Module]]:
-        """Each module with its model's label, its raw path, and the name of its tensors."""
-        taken: set[str] = set()
+    def walk(self) -> list[Part]:
+        """Every module of every model."""
+        parts, taken = [], set()
         for label, root in self._roots.items():
-            model, names = root(), set()
+            model = root()
+            own: list[Part] = []
+            graph = None
             for path, module in model.named_modules() if model is not None else ():
-                name = _without_wrappers(path)
-                names.add(name)
-                if not name:
-                    name = label
-                elif name in taken:  # An earlier model has a module of this path too.
-                    name = f"{label}.{name}"
-                yield label, path, name, module
-            taken |= names
+                plain = _without_wrappers(path)
+                # An earlier model may have a module of this path too.
+                name = f"{label}.{plain}" if plain in taken and plain else plain or label
+                if graph and not path.startswith(f"{graph.path}."):
+                    graph = None
+                own.append(Part(label, path, plain, name, module, graph and graph.module))
+                if path and graph is None and compiled.is_compiled(module):
+                    graph = own[-1]
+            taken.update(part.plain_path for part in own)
+            parts += own
+        self._walked = {id(part.module) for part in parts}
+        self._parents = [weakref.ref(part.module) for part in parts if part.module._modules]
+        self._children = self._child_ids()
+        return parts
+
+    def _changed(self) -> None:
+        self._selections.clear()
+        self._children = self._child_ids()
+        self.version += 1
+
+    def _child_ids(self) -> list[int]:
+        ids: list[int] = []
+        for reference in self._parents:
+            if (parent := reference()) is not None:
+                ids += map(id, parent._modules.values())
+        return ids
 
     def _select(self, plan: Plan) -> Selection:
         selection, numbers = Selection(), _numbers_to_try(plan)
-        seen: set[int] = set()
-        graphs: list[str] = []
-        for label, path, name, module in self._walk():
-            self._walked.add(id(module))
-            reference = weakref.ref(module)
-            prefix = _without_wrappers(path)
-            for attribute, parameter in module._parameters.items():
-                if parameter is None or id(parameter) in seen:  # Tied ones go by their first name.
-                    continue
-                seen.add(id(parameter))
-                full_name = f"{label}_{prefix}{'.' * bool(prefix)}{attribute}"
-                if keep := plan[full_name]:
-                    selection.values.append(Slot(keep, reference, attribute))
-                if keep := plan[GRADIENT_PREFIX + full_name]:
-                    selection.gradients.append(Slot(keep, reference, attribute))
+        explicit = Plan(tuple(map(_without_built_in_patterns, plan.wishes)))
+        parts = self.walk()
+        for part, attribute, _ in parameters_in(parts):
+            name = f"{part.label}_{part.plain_path}{'.' * bool(part.plain_path)}{attribute}"
+            for slots, prefix in ((selection.values, ""), (selection.gradients, GRADIENT_PREFIX)):
+                if keep := plan[prefix + name]:
+                    slots.append(Slot(keep, weakref.ref(part.module), attribute))
+        in_graphs: dict[nn.Module, list[Tap]] = {}
+        for part in parts:
             # The model's own tensors are taken where it is called, and a compiled submodule's at
             # its wrapper.
-            if not path or path.rpartition(".")[2] == compiled.WRAPPED:
+            if not part.path or part.path.rpartition(".")[2] == compiled.WRAPPED:
                 continue
-            inputs, outputs = (
-                any(plan.wants(f"{name}{side}{n}") for n in numbers) for side in (INPUT, OUTPUT)
-            )
+            names = [[f"{part.name}{side}{n}" for n in numbers] for side in (INPUT, OUTPUT)]
+            inputs, outputs = (any(map(plan.wants, side)) for side in names)
             if inputs or outputs:
-                selection.taps.append(Tap(name, reference, inputs, outputs))
-                in_place = module._compiled_call_impl is not None
-                selection.taps_in_graph |= in_place or path.startswith(tuple(graphs))
-            if compiled.is_compiled(module):
-                graphs.append(f"{path}.")
+                asked_for = any(map(explicit.wants, names[0] + names[1]))
+                tap = Tap(part.name, weakref.ref(part.module), inputs, outputs, asked_for)
+                in_place = part.module._compiled_call_impl is not None
+                graph = part.module if in_place and part.graph is None else part.graph
+                if graph is None:
+                    selection.taps.setdefault(part.label, []).append(tap)
+                elif asked_for:
+                    in_graphs.setdefault(graph, []).append(tap)
+        selection.graphs = [(weakref.ref(graph), taps) for graph, taps in in_graphs.items()]
         return selection
+
+
+def parameters_in(parts: list[Part]) -> Iterator[tuple[Part, str, nn.Parameter]]:
+    """Each parameter with its module and attribute. Tied ones come once, by their first name."""
+    seen: set[int] = set()
+    for part in parts:
+        for attribute, parameter in part.module._parameters.items():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                yield part, attribute, parameter
+
+
+def _without_built_in_patterns(wish: Wish) -> Wish:
+    built_in = CollectionManager.built_in.get(wish.name, ())
+    return wish._replace(patterns=tuple(p for p in wish.patterns if p not in built_in))
 
 
 def _without_wrappers(path: str) -> str:

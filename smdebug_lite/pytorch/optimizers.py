@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.profiler.plugs import Patch
 from smdebug_lite.pytorch.attach import contained
 
 # Gets the optimizer, and whether GradScaler is skipping its update.
@@ -47,30 +49,45 @@ def is_nested_step() -> bool:
 class UpdateWatch:
     """Calls `on_update` at the moment when an optimizer's gradients are final."""
 
-    _scaler_watchers: ClassVar[set[UpdateWatch]] = set()
-    _scaler_step: ClassVar[Any] = None
+    _scaler_watchers: ClassVar[dict[object, UpdateWatch]] = {}
+    _scaler_patch: ClassVar[Patch | None] = None
 
     def __init__(self, on_update: OnUpdate, faults: Faults) -> None:
         self._on_update = contained(on_update, faults)
         self._steps_seen = 0
-        self._handle = register_optimizer_step_pre_hook(self._before_step)
+        self._handle = register_optimizer_step_pre_hook(self._before_hooks)
+        self._own_handles: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
-    def watch_scaler(self, on: bool) -> None:
+    def watch_scaler(self, asker: object, on: bool) -> None:
         """Also report updates that GradScaler skips, for which no hook of the optimizer runs.
 
-        `GradScaler.step` is wrapped for that, and only while some hook waits for gradients.
+        `GradScaler.step` is wrapped for that, and only while someone asks.
         """
         cls = UpdateWatch
-        (cls._scaler_watchers.add if on else cls._scaler_watchers.discard)(self)
-        if cls._scaler_watchers and cls._scaler_step is None:
-            cls._scaler_step = GradScaler.step = _reporting(GradScaler.step)  # type: ignore[method-assign]
-        elif not cls._scaler_watchers and GradScaler.step is cls._scaler_step:
-            GradScaler.step, cls._scaler_step = cls._scaler_step.__wrapped__, None  # type: ignore[method-assign,attr-defined]
+        if on:
+            cls._scaler_watchers[asker] = self
+            cls._scaler_patch = cls._scaler_patch or Patch(GradScaler, "step", _reporting)
+            return
+        cls._scaler_watchers.pop(asker, None)
+        if not cls._scaler_watchers and cls._scaler_patch and cls._scaler_patch.undo():
+            cls._scaler_patch = None
 
     def remove(self) -> None:
         """Stop watching."""
-        self._handle.remove()
-        self.watch_scaler(False)
+        for handle in (self._handle, *self._own_handles.values()):
+            handle.remove()
+
+    def _before_hooks(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if is_compiling():
+            return None
+        own_hooks = optimizer._optimizer_step_pre_hooks
+        if not own_hooks:
+            return self._before_step(optimizer, args, kwargs)
+        # The script's hooks on this optimizer run next, and may clip: queue up behind them.
+        if optimizer not in self._own_handles:
+            self._own_handles[optimizer] = optimizer.register_step_pre_hook(self._before_step)
+        own_hooks.move_to_end(self._own_handles[optimizer].id)  # type: ignore[attr-defined]
+        return None
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if is_compiling():
@@ -97,7 +114,7 @@ def _reporting(scaler_step: Callable[..., Any]) -> Any:
     def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return scaler_step(scaler, optimizer, *args, **kwargs)
-        before = {watch: watch._steps_seen for watch in UpdateWatch._scaler_watchers}
+        before = {watch: watch._steps_seen for watch in UpdateWatch._scaler_watchers.values()}
         result = scaler_step(scaler, optimizer, *args, **kwargs)
         for watch, seen in before.items():
             if (

@@ -24,6 +24,7 @@ class Pace:
         self.marked = False
         self.blind = False
         self.trains = False  # The current step can lead to gradients.
+        self.unanswered_call = False  # A visible call has had no loss yet.
         self._parameter_ids = parameter_ids
         self._updated_by: set[int] = set()
         self._ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -33,10 +34,13 @@ class Pace:
         self.trains = trains
         self._updated_by.clear()
 
-    def loss_begins_step(self) -> bool:
-        """Whether a loss that is computed now belongs to a new step."""
+    def loss_begins_step(self, evaluating: bool) -> bool:
+        """Whether a loss that is computed now, or a backward pass, belongs to a new step."""
         if not self.blind or self.marked:
             return False
+        if evaluating:  # Each loss is a step of its own, unless a visible call has begun one.
+            seen, self.unanswered_call = self.unanswered_call, False
+            return not seen
         return torch.is_grad_enabled() and (bool(self._updated_by) or not self.trains)
 
     def update_begins_step(self, optimizer: Optimizer, first: bool) -> bool:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
-import torch
-from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.profiler.plugs import Patch
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.pytorch.attach import contained
-from smdebug_lite.pytorch.internals import backward_id
+from smdebug_lite.pytorch.backward import BackwardWatch
 
 
 class Phases:
@@ -25,7 +20,10 @@ class Phases:
     def __init__(self, profiler: Profiler, faults: Faults) -> None:
         self._profiler = profiler
         self._faults = faults
-        self._backward: Patch | None = None
+        self._backward = BackwardWatch(
+            self._backward_begins, self._backward_ended, faults, only_accumulating=False
+        )
+        self._backward_began = 0
         self._forward_began: dict[str, int] = {}
         self._update_began: int | None = None
         self._label = ""
@@ -33,9 +31,7 @@ class Phases:
 
     def forward_begins(self, label: str) -> None:
         """A model is about to run."""
-        if self._backward is None:
-            # Hooks on each step's graph would double the timeline's cost, and miss the loss.
-            self._backward = Patch(torch.autograd, "_engine_run_backward", self._timed_backward)
+        self._backward.switch(True)
         self._forward_began[label] = now_us()
 
     def forward_ended(self, label: str) -> None:
@@ -53,22 +49,15 @@ class Phases:
 
     def remove(self) -> None:
         """Stop listening to autograd and to optimizers."""
-        if self._backward is not None:
-            self._backward.undo()
+        self._backward.remove()
         if self._after_update is not None:
             self._after_update.remove()
 
-    def _timed_backward(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(run)
-        def timed_backward(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or backward_id() != -1:  # Checkpointing runs one pass in another.
-                return run(*args, **kwargs)
-            start_us = now_us()
-            gradients = run(*args, **kwargs)
-            self._profiler.add_span("Backward", self._label, start_us, now_us())
-            return gradients
+    def _backward_begins(self, roots: object) -> None:
+        self._backward_began = now_us()
 
-        return timed_backward
+    def _backward_ended(self, error: object) -> None:
+        self._profiler.add_span("Backward", self._label, self._backward_began, now_us())
 
     def _update_ended(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         began, self._update_began = self._update_began, None

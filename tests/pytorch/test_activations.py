@@ -180,6 +180,28 @@ def test_a_layer_that_is_swapped_in_mid_run_is_followed(hooked, finish):
     assert_saved(finish(hook), 1, expected)
 
 
+def test_a_layer_that_is_inserted_without_notice_is_followed(hooked, finish):
+    model = nn.Sequential(nn.Linear(4, 4))
+    hook = hooked(model)
+    model(batch(0))
+    model.insert(0, nn.Linear(4, 4))
+    model(batch(0))
+    assert_saved(finish(hook), 1, {f"Sequential_{n}.bias": model[n].bias for n in range(2)})
+
+
+def test_a_loss_that_never_falls_on_a_due_step_is_pointed_out(hooked, warned):
+    class Dice(nn.MSELoss):
+        pass
+
+    model, criterion = Mlp(), Dice()
+    hook = hooked(model, every=2, include_collections=[])
+    hook.register_loss(criterion)
+    assert hook.get_collection("losses").matches("Dice_output_0")
+    for k in range(4):
+        hook.record_tensor_value("my_loss", model(batch(k)) + model(batch(k)))
+    assert len(warned) == 1 and "mark_step" in warned[0]
+
+
 def test_a_lazy_module(hooked, finish):
     model = nn.Sequential(nn.LazyLinear(2))
     hook = hooked(model)
@@ -189,7 +211,7 @@ def test_a_lazy_module(hooked, finish):
     assert trial.tensor("gradient/Sequential_0.weight").steps() == [0, 1]
 
 
-def test_functional_losses_and_their_numbering(hooked, finish):
+def test_functional_losses_and_their_numbering(hooked, finish, warned):
     model = Mlp()
     hook = hooked(model, every=2, include_collections=[])
     for k in range(3):
@@ -200,6 +222,7 @@ def test_functional_losses_and_their_numbering(hooked, finish):
     trial = finish(hook)
     assert trial.tensor_names() == ["nll_loss_output_0", "nll_loss_output_1"]
     assert trial.tensor("nll_loss_output_1").values() == {0: 0.75, 2: 2.75}
+    assert len(warned) == 1 and "'unmatched_output_0'" in warned[0]
 
 
 def test_registering_something_else_names_the_fix(hooked):

@@ -1,10 +1,13 @@
 import copy
 import pickle
+from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 from smdebug_lite.pytorch import modes
 from tests.pytorch.toys import Mlp, assert_saved, batch, sgd, states_without_hook, train
@@ -85,6 +88,83 @@ def test_inner_activations_come_from_an_uncompiled_step(hooked, finish, graphs, 
     assert_saved(trial, 3, {"first_output_0": hidden, **expected[3]})
     call(batch(0))
     assert graphs.runs == 5  # The job's own stance is back.
+
+
+def test_two_hooks_leave_the_jobs_stance_as_it_was(hooked, graphs, tmp_path):
+    model = Mlp()
+    call = torch.compile(model, fullgraph=True, backend=graphs)
+    hooks = [hooked(model, every=100, out_dir=tmp_path / name) for name in "ab"]
+    with torch.compiler.set_stance("force_eager"):
+        call(batch(0)).sum().backward()
+    train(call, sgd(model), 3)
+    for hook in hooks:
+        hook.close()
+    assert graphs.runs == 3
+
+
+def test_a_checkpointed_graph_stays_compiled(hooked, finish, graphs, warned):
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = torch.compile(Mlp(), backend="aot_eager")
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=False)
+
+    model = Outer()
+    hook = hooked(model, every=2)
+    train(lambda x: model(x) + model(x), sgd(model), 2)
+    assert finish(hook).tensor("block_output_0").steps() == [0, 2]
+    assert len(warned) == 1 and "checkpointed" in warned[0]
+
+
+def test_a_chance_match_of_a_built_in_pattern_uncompiles_nothing(hooked, finish, graphs, warned):
+    model = nn.Sequential(OrderedDict(position_bias=nn.Linear(4, 2)))
+    hook = hooked(model, include_collections=PARAMETERS)
+    train(torch.compile(model, fullgraph=True, backend=graphs), sgd(model), 3)
+    assert (graphs.runs, warned, finish(hook).tensor_names(regex="put_")) == (3, [], [])
+
+
+def test_a_compiled_forward_method_and_a_compiled_loss(hooked, finish, graphs):
+    model, criterion = Mlp(), nn.MSELoss()
+    hidden = model.first(batch(0))
+    model.forward = torch.compile(model.forward, fullgraph=True, backend=graphs)
+    hook = hooked(model, every=2)
+    hook.register_loss(criterion)
+    loss = torch.compile(criterion, fullgraph=True, backend=graphs)
+    train(lambda x: loss(model(x), x[:, :2]), sgd(model), 4)
+    trial = finish(hook)
+    assert (graphs.compiled, graphs.runs) == (2, 6)
+    assert trial.tensor_names(regex="Loss_output") == ["MSELoss_output_0"]
+    assert_saved(trial, 0, {"first_output_0": hidden})
+
+
+def test_a_compiled_optimizer_step_leaves_each_step_its_own_gradients(hooked, finish):
+    torch.compiler.reset()
+    model = Mlp()
+    expected = states_without_hook(copy.deepcopy(model), 4)
+    hook, optimizer = hooked(model, every=2, include_collections=PARAMETERS), sgd(model)
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    train(model, SimpleNamespace(step=step, zero_grad=optimizer.zero_grad), 4)
+    trial = finish(hook)
+    for k in (0, 2):
+        assert_saved(trial, k, expected[k])
+
+
+def test_unseen_evaluation_gets_steps_of_its_own(hooked, finish):
+    model, criterion = Mlp(), nn.MSELoss()
+    hook = hooked(model, include_collections=[])
+    hook.register_loss(criterion)
+    for mode in (modes.TRAIN, modes.EVAL, modes.TRAIN):
+        hook.set_mode(mode)
+        if mode is modes.TRAIN:
+            train(lambda x: criterion(model.forward(x), x[:, :2]), sgd(model), 2)
+        else:
+            with torch.no_grad():
+                losses = [criterion(model.forward(batch(k)), torch.ones(5, 2)) for k in range(3)]
+    tensor = finish(hook).tensor("MSELoss_output_0")
+    assert tensor.values(modes.EVAL) == {k: loss.item() for k, loss in enumerate(losses)}
+    assert tensor.steps(modes.TRAIN) == [0, 1, 2, 3]
 
 
 def test_a_submodule_compiled_by_itself(hooked, finish, graphs):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from smdebug_lite.pytorch import create_trial, gradients, modes
 from tests.pytorch.toys import Mlp, assert_saved, batch, sgd, state, states_without_hook, train
@@ -118,6 +119,62 @@ def test_idle_and_nested_optimizer_steps_begin_no_step(compare, warned):
 
     assert compare(Mlp(), loop).steps() == [0, 1, 2]
     assert warned == []
+
+
+@pytest.mark.parametrize("clear_first", [False, True])
+def test_an_update_that_the_script_skips_keeps_its_own_gradients(compare, clear_first):
+    def loop(model, note):
+        optimizer = sgd(model)
+        for k, factor in enumerate([1.0, float("nan"), 1.0]):
+            if clear_first:
+                optimizer.zero_grad()
+            loss = model(batch(k)).sum() * factor
+            optimizer.zero_grad()
+            loss.backward()
+            note(k)
+            if loss.isfinite():
+                optimizer.step()
+
+    trial = compare(Mlp(), loop)
+    assert [trial.marks(k) for k in range(3)] == [[], ["gradients_not_applied"], []]
+
+
+def test_clipping_in_the_optimizers_own_hook(compare):
+    def loop(model, note):
+        optimizer, steps = sgd(model), iter(range(2))
+
+        def clip(*args):
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+            note(next(steps))
+
+        optimizer.register_step_pre_hook(clip)
+        train(model, optimizer, 2)
+
+    compare(Mlp(), loop)
+
+
+def test_parameters_that_thaw_within_a_step_and_a_gradient_penalty(compare):
+    def loop(model, note):
+        optimizer = sgd(model.last)
+        model.last.requires_grad_(False)
+        model.register_forward_pre_hook(lambda *_: model.last.requires_grad_(True) and None)
+        x = batch(0).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        note(0)
+        optimizer.step()
+
+    compare(Mlp(), loop)
+
+
+def test_a_model_inside_a_reentrant_checkpoint(compare):
+    def loop(model, note):
+        def call(x):
+            return checkpoint(model, x.requires_grad_(), use_reentrant=True)
+
+        train(call, sgd(model), 2, note)
+
+    compare(Mlp(), loop)
 
 
 def test_an_optimizer_made_after_the_first_step(compare):
