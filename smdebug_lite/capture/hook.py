@@ -18,6 +18,7 @@ from smdebug_lite.capture.hook_collections import HookCollections
 from smdebug_lite.capture.hook_config import blaming, find_config, load_hook_config
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.capture.steps import StepCounter
+from smdebug_lite.capture.stopping import StopWatch
 from smdebug_lite.core import environment
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys
@@ -46,6 +47,7 @@ class BaseHook(HookCollections):
 
     _copier: ClassVar[type[Copier]] = Copier
     _no_step_advice: ClassVar[str] = ""
+    _always_profiles: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -76,6 +78,7 @@ class BaseHook(HookCollections):
         self._faults = Faults(to_bool("strict", strict))
         self._recorder: Recorder | None = None
         self._profiler: Profiler | None = None
+        self._stop: StopWatch | None = None
         self._current: OpenStep | None = None
         # Custom tensors that came before the first step: name to (value, collections).
         self._early: dict[str, tuple[Any, list[str]]] = {}
@@ -187,11 +190,11 @@ class BaseHook(HookCollections):
         self._closed = True
         recorder, profiler = self._recorder, self._profiler
         closers = [self._detach, self._end_last_step]
-        closers += [part.close for part in (profiler, recorder) if part]
+        closers += [part.close for part in (self._stop, profiler, recorder) if part]
         try:
             self._run_all(closers)
         finally:
-            self._recorder = self._profiler = None
+            self._recorder = self._profiler = self._stop = None
             lifetime.forget(self)
         if recorder:
             self._summarise(recorder)
@@ -220,7 +223,10 @@ class BaseHook(HookCollections):
         return lifetime.is_reimporting_main()
 
     def _is_one_number(self, value: Any) -> bool:
-        array = storable(value)
+        try:
+            array = storable(value)
+        except SMDebugTypeError:
+            return False
         return array.size == 1 and array.dtype.kind in "biuf"
 
     def _snapshot(self, value: Any) -> Any:
@@ -233,6 +239,9 @@ class BaseHook(HookCollections):
 
     def _begin_step(self) -> OpenStep | None:
         """End the current step and begin the next. Returns it if anything is due."""
+        if self._stop and self._stop.requested and (stopped := self._stop.due(self.mode)):
+            self.close()
+            raise stopped
         recorder = self._recorder
         if self._current and recorder:
             recorder.end(self._current)
@@ -296,22 +305,24 @@ class BaseHook(HookCollections):
         self._counter = StepCounter(attempt)
         if active:
             lifetime.watch_over(self, self.close, self._disown)
+            self._stop = StopWatch(self.out_dir, worker, self._counter)
             self._profiler = Profiler(
                 self.out_dir,
                 self._faults,
                 rank=worker.rank if worker.world_size > 1 else None,
                 tensorboard_dir=self.tensorboard_dir,
+                always=self._always_profiles,
             )
         if self._profiler and worker.rank == 0:
             resumed = f", from step {attempt.first_step}" if attempt.first_step else ""
             profiles = self._profiler.output_dir if self._profiler.enabled else None
             where = "" if profiles == self.out_dir else f" to {profiles}"
-            profiling = f", and profiling{where}" if profiles else ""
+            profiling = f", and profiling{where}" if profiles and not self._always_profiles else ""
             logger.info("Recording to %s%s%s", self.out_dir, resumed, profiling)
 
     def _disown(self) -> None:
         """In a forked child, which has none of our threads: leave the run to the parent."""
-        self._recorder = self._profiler = self._current = None
+        self._recorder = self._profiler = self._current = self._stop = None
         self._foreign = True
 
     def _end_last_step(self) -> None:

@@ -58,7 +58,7 @@ class Recorder:
         max_buffer_bytes: int,
         copier: Callable[[background.Background], Copier],
     ) -> None:
-        self.faults = faults
+        self.store, self.attempt, self.faults = store, attempt, faults
         self._planner = planner
         self._plans_described = 0
         self._background = background.Background(faults, max_buffer_bytes)
@@ -73,20 +73,22 @@ class Recorder:
         if not self._background.make_room():
             self._report_stall("steps not written")
             return None
+        if self._unpublished and not self._unpublished[-1].ended:  # Two threads began one at once.
+            self.end(self._unpublished[-1])
         step = OpenStep(at, plan or _NOTHING_DUE, self.writer.new_step(at, time_us))
         self._unpublished.append(step)
         return step
 
-    def save(self, step: OpenStep, keep: Keep, value: Any) -> None:
-        """Copy what `keep` needs of `value` and queue it."""
+    def save(self, step: OpenStep, keep: Keep, value: Any) -> bool:
+        """Copy what `keep` needs of `value` and queue it. Says whether that worked."""
         try:
             copy = self._copy(value, keep)
         except WriterStalled:
             self._report_stall("tensors not saved")
-            return
+            return False
         except Exception as error:
             self.faults.report("tensors not saved", f"Cannot save {keep.name!r}", error)
-            return
+            return False
         step.batch.append((keep, copy))
         data = copy[2]
         if isinstance(data, bytes):
@@ -97,6 +99,12 @@ class Recorder:
                 self._hand_over(step)
         if step.batch_bytes >= _BATCH_BYTES:
             self._hand_over(step)
+        return True
+
+    def later(self, job: Callable[..., None], *args: Any) -> None:
+        """Have the writer's thread run a small job soon. For any thread."""
+        self._background.put(0, job, *args)
+        self._background.wake()
 
     def save_scalar(self, name: str, value: Any, at: StepId, time_us: int, metric: bool) -> None:
         """Queue a one-element value for its series."""
@@ -149,7 +157,7 @@ class Recorder:
         """Publish every step, end the run, and stop the writer."""
         try:
             for step in self._unpublished:
-                step.held = False
+                step.held, step.ended = False, True
             self.publish_ready()
             self.export_collections()
         finally:

@@ -41,6 +41,9 @@ KINETO_LOG_LEVEL = "KINETO_LOG_LEVEL"
 # Where Email and SMS actions find SNS. Without it, boto3's own settings decide.
 AWS_REGION = "AWS_REGION"
 
+# Any value makes `watch` read a CPU's values two steps late, as it must a GPU's. For tests.
+LATE_READS = "SMDEBUG_LATE_READS"
+
 # Set by torchrun and similar launchers; read before torch.distributed is initialised.
 RANK = "RANK"
 WORLD_SIZE = "WORLD_SIZE"

@@ -17,6 +17,7 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
 from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX, Inbox, UserSpan
 from smdebug_lite.profiler.plugs import LoaderTap, Tracer
+from smdebug_lite.profiler.ranges import ProfilingRange
 from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
 from smdebug_lite.profiler.writer import Writer
 
@@ -30,6 +31,7 @@ class Profiler:
     """Profiles one process, as the file that SMPROFILER_CONFIG_PATH names says at the time.
 
     `enabled` and `output_dir` follow that file, and may change between any two statements.
+    With `always`, the timeline and the sampler are on even while there is no such file.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Profiler:
         *,
         rank: int | None = None,
         tensorboard_dir: str | None = None,
+        always: bool = False,
     ) -> None:
         self.enabled = False
         self.output_dir: str | None = None
@@ -51,12 +54,14 @@ class Profiler:
         self._writer: Writer | None = None
         self._windows: Windows | None = None
         ProfilerConfig.latest_run_dir = run_dir
-        if os.environ.get(environment.PROFILER_CONFIG) or os.path.isdir(
-            os.path.dirname(environment.DEFAULT_PROFILER_CONFIG)
+        if (
+            always
+            or os.environ.get(environment.PROFILER_CONFIG)
+            or os.path.isdir(os.path.dirname(environment.DEFAULT_PROFILER_CONFIG))
         ):
             try:
                 self._writer = Writer(
-                    self._inbox, faults, self._use_config, run_dir, rank, tensorboard_dir
+                    self._inbox, faults, self._use_config, run_dir, rank, tensorboard_dir, always
                 )
                 self._windows = Windows(self._inbox, self._writer, faults)
             except Exception as error:
@@ -98,6 +103,14 @@ class Profiler:
         self._step_start_us = 0
         if (step := self._inbox.step) is not None and step[0] in TRAINING_MODES:
             self._trained_to = step[2] - 1
+
+    def profile_steps(self, first: int, count: int) -> bool:
+        """Profile these training steps in detail, unless the user's own range is yet to end."""
+        config, windows = self._config, self._windows
+        if config is None or windows is None or windows.tracer is None or windows.busy:
+            return False
+        self._config = ProfilerConfig(detailed_profiling_config=ProfilingRange(first, count))
+        return True
 
     def rest(self) -> None:
         """No step will come for a while, as after `fit`. Open windows record nothing until one."""

@@ -45,7 +45,9 @@ class Writer:
         run_dir: str,
         rank: int | None,
         tensorboard_dir: str | None,
+        always: bool = False,
     ) -> None:
+        self._without_file = ProfilerConfig() if always else None
         self._inbox, self._faults, self._on_config = inbox, faults, on_config
         self._run_dir, self._rank = run_dir, rank
         self._working_dir = os.path.abspath("")  # The script may change it later.
@@ -131,6 +133,8 @@ class Writer:
     def _follow_config(self) -> None:
         self._parser.load_config()
         config = self._parser.config
+        if config is None and self._without_file and not os.path.exists(config_path()):
+            config = self._without_file
         if config is self._config:
             return
         self._config = config

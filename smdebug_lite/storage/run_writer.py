@@ -43,6 +43,7 @@ class RunWriter:
     ) -> None:
         self.steps_written = 0
         self.scalars_written = 0
+        self.also_flush: list[Callable[[], None]] = []
         self._store, self._attempt, self._exports, self._faults = store, attempt, exports, faults
         self._on_progress = on_progress
         self._series = SeriesWriter(store, attempt.number, attempt.worker)
@@ -125,8 +126,7 @@ class RunWriter:
 
     def flush(self) -> None:
         """Write what is buffered and, every few seconds, how far the job has come."""
-        self._flush_series()
-        self._exports.flush()
+        self._flush_buffers()
         attempt = self._attempt
         due = time.monotonic() - self._noted_at >= _ATTEMPT_SECONDS
         if due and attempt.next_step != self._noted_step:
@@ -136,8 +136,7 @@ class RunWriter:
 
     def close(self, num_workers: int) -> None:
         """Write what is left, and then that the run has ended."""
-        self._flush_series()
-        self._exports.flush()
+        self._flush_buffers()
         self._attempt.faults = dict(self._faults.counts)
         end_attempt(self._store, self._attempt, num_workers)
 
@@ -176,6 +175,12 @@ class RunWriter:
         for (op, absolute), value in zip(keep.reductions, reduced, strict=True):
             file.add(reduction_name(keep.name, (op, absolute)), value)
             exports.add_curve(f"{tag}/{'abs_' * absolute}{op}", value, at, time_us)
+
+    def _flush_buffers(self) -> None:
+        self._flush_series()
+        self._exports.flush()
+        for flush in self.also_flush:
+            flush()
 
     def _flush_series(self) -> None:
         pending = self._series.pending

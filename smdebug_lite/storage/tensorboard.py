@@ -6,6 +6,8 @@ import math
 import os
 import platform
 import re
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from smdebug_lite.core.clock import now_us
@@ -28,14 +30,22 @@ class TensorBoardFile:
 
     def add_scalar(self, tag: str, value: float, step: int, wall_time: float) -> None:
         """Add a point to a curve. TensorBoard holds it as a float32."""
-        value = float(value)
-        if abs(value) > _FLOAT32_MAX:
-            value = math.copysign(math.inf, value)
-        self._add(tag, step, wall_time, simple_value=value)
+        self.add_scalars({tag: float(value)}, step, wall_time)
+
+    def add_scalars(self, values: Mapping[str, float], step: int, wall_time: float) -> None:
+        """Add a point to each of several curves."""
+        event = event_class()(wall_time=wall_time, step=step)
+        add = event.summary.value.add
+        for tag, value in values.items():
+            beyond = abs(value) > _FLOAT32_MAX
+            add(tag=_tag(tag), simple_value=math.copysign(math.inf, value) if beyond else value)
+        self._add(event)
 
     def add_histogram(self, tag: str, fields: dict[str, Any], step: int, wall_time: float) -> None:
         """Add what `histogram.histogram` gave."""
-        self._add(tag, step, wall_time, histo=fields)
+        event = event_class()(wall_time=wall_time, step=step)
+        event.summary.value.add(tag=_tag(tag), histo=fields)
+        self._add(event)
 
     def flush(self) -> None:
         """Append what was added. After an OSError that is gone, and a new file is begun."""
@@ -59,8 +69,11 @@ class TensorBoardFile:
         """Write what is left."""
         self.flush()
 
-    def _add(self, tag: str, step: int, wall_time: float, **content: Any) -> None:
-        event = event_class()(wall_time=wall_time, step=step)
-        event.summary.value.add(tag=_NOT_IN_TAG.sub("_", tag), **content)
+    def _add(self, event: Any) -> None:
         self._records.append(tfrecord.frame(event.SerializeToString()))
         self.pending_bytes += len(self._records[-1])
+
+
+@lru_cache(maxsize=1 << 16)
+def _tag(name: str) -> str:
+    return _NOT_IN_TAG.sub("_", name)

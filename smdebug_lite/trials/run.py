@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
+from smdebug_lite.core.vitals import Incident
 from smdebug_lite.exceptions import (
     DamagedRecord,
     MissingCollectionFiles,
@@ -17,6 +18,7 @@ from smdebug_lite.exceptions import (
     StepUnavailable,
 )
 from smdebug_lite.storage import layout
+from smdebug_lite.storage.incidents import read_incidents
 from smdebug_lite.storage.index import check_format
 from smdebug_lite.storage.run_folder import read_format_version
 from smdebug_lite.storage.series import SeriesReader
@@ -26,6 +28,7 @@ from smdebug_lite.trials.index_watcher import IndexWatcher
 from smdebug_lite.trials.job import Job
 from smdebug_lite.trials.scalars import Series
 from smdebug_lite.trials.steps import StepState, StepTable
+from smdebug_lite.trials.vitals import VitalsFollower
 
 NO_END = sys.maxsize
 
@@ -41,6 +44,7 @@ class Run:
         self.table = StepTable()
         self.scalars: dict[str, dict[str, Series]] = {}  # By name, then by worker in sort order.
         self.reader = TensorReader(store)
+        self.vitals = VitalsFollower(store, self._warn_of_damage)  # Reads only when asked.
         self.complete_up_to = -1  # No worker will write a global step up to this one any more.
         self._kept = kept
         self._reached: dict[str, int] = {}  # Each worker's last global step with an index file.
@@ -80,6 +84,10 @@ class Run:
         """Every worker that has left a trace."""
         with_scalars = (worker for by_worker in self.scalars.values() for worker in by_worker)
         return sorted({*self.job.workers, *self._reached, *with_scalars})
+
+    def incidents(self) -> list[Incident]:
+        """Every worker's incidents so far."""
+        return read_incidents(self.store, self._warn_of_damage)
 
     def tensor_names(self) -> set[str]:
         """The names of all tensors and scalars."""

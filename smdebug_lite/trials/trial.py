@@ -13,6 +13,7 @@ from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.core.records import SCALAR_PREFIX, StepId
 from smdebug_lite.core.values import closest, to_float, to_int, to_patterns
+from smdebug_lite.core.vitals import STEPS, Incident
 from smdebug_lite.exceptions import (
     NoMoreData,
     SMDebugValueError,
@@ -25,6 +26,7 @@ from smdebug_lite.trials.finding import require_run
 from smdebug_lite.trials.run import NO_END, Run, step_number
 from smdebug_lite.trials.steps import StepState
 from smdebug_lite.trials.tensor import Tensor
+from smdebug_lite.trials.vitals import Vitals
 
 GLOBAL = ModeKeys.GLOBAL
 
@@ -187,6 +189,15 @@ class Trial:
             if isinstance(attempt.faults, dict):
                 total.update({k: n for k, n in attempt.faults.items() if isinstance(n, int)})
         return dict(total)
+
+    def vitals(self, table: str = STEPS, worker: str | None = None) -> Vitals:
+        """A table that `watch` recorded: "steps", "evaluation", "parameters" or "activations"."""
+        self._run.vitals.refresh()
+        return self._run.vitals.table(table, worker)
+
+    def incidents(self) -> list[Incident]:
+        """What `watch` looked into as it happened, such as a NaN or a spike, oldest first."""
+        return self._run.incidents()
 
     def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
         """Whether a step is there to read, will never be, or may yet come."""

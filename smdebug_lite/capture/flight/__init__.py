@@ -1,0 +1,1 @@
+"""The flight recorder, apart from any framework: vitals, their budget, and anomalies."""

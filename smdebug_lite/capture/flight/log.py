@@ -1,0 +1,124 @@
+"""Getting vitals, incidents and captures onto the disk. The training thread only appends."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+from smdebug_lite.capture.recorder import OpenStep, Recorder
+from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.records import Keep
+from smdebug_lite.core.vitals import Incident, Layout
+from smdebug_lite.storage.incidents import incident_key, write_incident
+from smdebug_lite.storage.vitals import Row, VitalsWriter, pack
+from smdebug_lite.storage.vitals_curves import VitalsCurves
+
+CAPTURES = "captures"
+
+# Rows that may wait for a disk that hangs. Those of layers are large, and are dropped first.
+_MAX_ROWS = 50_000
+_MAX_ROWS_FOR_LAYERS = 10_000
+# Free space that a capture leaves for the job's checkpoints, on top of twice its own size.
+_SPARE_DISK_BYTES = 1 << 30
+_STATISTICS = (("min", False), ("max", False), ("mean", False), ("std", False))
+
+
+class FlightLog:
+    """One worker's vitals and incidents, and its captures within `max_capture_bytes`."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        tensorboard_dir: str | None,
+        save_data: bool,
+        max_capture_bytes: int,
+    ) -> None:
+        self._recorder = recorder
+        self._store, self._attempt = recorder.store, recorder.attempt
+        self._save_data, self._capture_bytes_left = save_data, max_capture_bytes
+        self._writer = VitalsWriter(self._store, self._attempt.number, self._attempt.worker)
+        self._curves = None
+        if tensorboard_dir and self._attempt.worker == "worker_0":
+            self._curves = VitalsCurves(os.path.join(tensorboard_dir, "vitals"))
+        self._rows: deque[tuple[Layout, Row]] = deque()
+        self._numbers = itertools.count()
+        recorder.writer.also_flush.append(self._flush)
+
+    def add(self, layout: Layout, row: Row) -> None:
+        """Queue a row, which is written within a second."""
+        if len(self._rows) < (_MAX_ROWS_FOR_LAYERS if layout.layers else _MAX_ROWS):
+            self._rows.append((layout, row))
+        else:
+            self._recorder.faults.report(
+                "rows of vitals dropped", "The disk is too slow for vitals"
+            )
+
+    def report(self, incident: Incident, text: str | None = None) -> None:
+        """Write an incident now, and `text` beside it. For any thread."""
+        attempt, number = self._attempt, next(self._numbers)
+        incident.worker, incident.time_us = attempt.worker, now_us()
+        if text is not None:
+            key = incident_key(attempt.number, number, attempt.worker, ".txt")
+            incident.evidence["file"] = key
+            self._recorder.later(self._store.put, key, text.encode(errors="replace"))
+        self._recorder.later(self._flush)  # So that a reader finds the steps that led up to it.
+        self._recorder.later(write_incident, self._store, attempt.number, number, incident)
+
+    def capture(
+        self,
+        step: OpenStep,
+        incident: Incident,
+        *groups: tuple[Mapping[str, Any], bool],
+    ) -> None:
+        """Save tensors as `capture/<name>`, and note them in `incident`.
+
+        Each group is saved whole or skipped, in order. Its flag says that it is the user's data,
+        of which only shapes and statistics are kept unless `save_data` is on.
+        """
+        for tensors, is_data in groups:
+            raw = self._save_data or not is_data
+            nbytes = sum(getattr(value, "nbytes", 0) for value in tensors.values()) * raw
+            if tensors and not self._fits(nbytes):
+                skipped = incident.evidence.get("bytes_not_saved", 0)
+                incident.evidence["bytes_not_saved"] = skipped + nbytes
+                continue
+            self._capture_bytes_left -= nbytes
+            for name, value in tensors.items():
+                keep = Keep(
+                    f"capture/{name}", (CAPTURES,), raw, not raw, () if raw else _STATISTICS
+                )
+                if self._recorder.save(step, keep, value):
+                    incident.saved.append(keep.name)
+                    incident.saved_at = step.at.step
+                    incident.batch_saved |= raw and is_data
+
+    def _fits(self, nbytes: int) -> bool:
+        try:
+            free = shutil.disk_usage(self._store.root).free
+        except OSError:
+            return False
+        room = nbytes < 1 << 20 or 2 * nbytes + _SPARE_DISK_BYTES <= free
+        return room and nbytes <= self._capture_bytes_left
+
+    def _flush(self) -> None:
+        by_layout = defaultdict(list)
+        count = len(self._rows)
+        for _ in range(count):
+            layout, row = self._rows.popleft()
+            by_layout[layout].append(row)
+        if not count:
+            return
+        blocks = {layout: pack(layout, rows) for layout, rows in by_layout.items()}
+        try:
+            self._writer.write(blocks)
+            if self._curves:
+                for layout, rows in blocks.items():
+                    self._curves.add(layout, rows)
+                self._curves.flush()
+        except OSError as error:
+            message = f"Cannot write vitals to {self._store.root}"
+            self._recorder.faults.report("rows of vitals dropped", message, error, count)

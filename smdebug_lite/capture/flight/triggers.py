@@ -1,0 +1,78 @@
+"""When something is worth capturing. These only arm a capture; the diagnosis judges for itself."""
+
+from __future__ import annotations
+
+import math
+
+_WARM_UP = 20
+_FIRST_COOL_DOWN = 100
+_SLOW_STEPS = 5
+
+
+class CoolDown:
+    """Lets an event through, and then none for a number of steps that doubles each time."""
+
+    def __init__(self) -> None:
+        self._until, self._steps = 0, _FIRST_COOL_DOWN
+
+    def is_on(self, step: int) -> bool:
+        """Whether an event at this step would be held back."""
+        return step < self._until
+
+    def allows(self, step: int) -> bool:
+        """Whether an event at this step goes through, which begins the next cool-down."""
+        if self.is_on(step):
+            return False
+        self._until, self._steps = step + self._steps, 2 * self._steps
+        return True
+
+
+class Spikes:
+    """Values that are `factor` times the recent level, and far outside their recent spread."""
+
+    def __init__(self, factor: float) -> None:
+        self.level = 0.0
+        self._factor = factor
+        self._spread = self._peak = 0.0
+        self._seen = 0
+
+    def is_spike(self, value: float) -> bool:
+        """Take in the next value."""
+        if not math.isfinite(value):
+            return False
+        distance = value - self.level
+        spike = (
+            self._seen >= _WARM_UP
+            and distance > 10 * self._spread
+            and value > self._factor * abs(self.level)
+            # Near zero, a converged job's noise is many times its level.
+            and value > self._peak
+        )
+        self._seen += 1
+        if not spike:
+            weight = max(0.05, 1 / self._seen)
+            self._spread += weight * (abs(distance) * (self._seen > 1) - self._spread)
+            self.level += weight * distance
+        self._peak = max(value, self._peak * 0.995)
+        return spike
+
+
+class Slowdown:
+    """Several steps in a row that each take three times the usual, and 10 ms more."""
+
+    def __init__(self) -> None:
+        self.usual = 0.0
+        self._seen = self._slow = 0
+
+    def has_begun(self, seconds: float) -> bool:
+        """Take in the next step's time."""
+        self._seen += 1
+        slow = self._seen > _WARM_UP and seconds > max(3 * self.usual, self.usual + 0.01)
+        self._slow = self._slow + 1 if slow else 0
+        if not slow or self._slow > _SLOW_STEPS:  # A lasting pace becomes the usual one.
+            self.usual += max(0.05, min(1.0, 3 / self._seen)) * (seconds - self.usual)
+        return self._slow == _SLOW_STEPS
+
+    def first_slow_step(self, step: int) -> int:
+        """Where the slowdown that `has_begun` has just reported began."""
+        return step - _SLOW_STEPS + 1

@@ -1,0 +1,98 @@
+"""What the flight recorder keeps: tables of vitals, and incidents. docs/watch.md explains each."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+NAN = math.nan
+
+# The tables.
+STEPS, EVALUATION, PARAMETERS, ACTIVATIONS = "steps", "evaluation", "parameters", "activations"
+
+
+class StepVitals(NamedTuple):
+    """One training step. NaN is a value that was not measured, except in `loss`: see `has_loss`."""
+
+    loss: float = NAN
+    has_loss: float = 0
+    learning_rate: float = NAN
+    # Before clipping, and unscaled. Infinite if any gradient is not finite.
+    gradient_norm: float = NAN
+    # From the end of the previous update to the end of this one. The next seven add up to it.
+    step_seconds: float = NAN
+    data_seconds: float = NAN
+    forward_seconds: float = NAN
+    backward_seconds: float = NAN
+    optimizer_seconds: float = NAN
+    inference_seconds: float = NAN  # Calls without gradients: evaluation, rollouts, a teacher.
+    other_seconds: float = NAN
+    recorder_seconds: float = NAN
+    memory_bytes: float = NAN
+    device_memory_bytes: float = NAN
+    optimizer: float = 0  # Which one made the update, numbered in the order of their first.
+    skipped: float = 0  # The loss scaler rejected the update.
+    stale_gradients: float = 0  # The previous update's gradients were never cleared.
+
+
+class ParameterVitals(NamedTuple):
+    """One parameter on one step."""
+
+    gradient_norm: float  # NaN if it has no gradient; infinite if that is not finite.
+    weight_norm: float  # Before the update.
+    update_ratio: float  # The update's norm over the weight's.
+    trainable: float
+    # 1 if this step's optimizer holds it, 0 if none does, and NaN if another does.
+    optimized: float
+
+
+class ActivationVitals(NamedTuple):
+    """One layer on one step. A unit is a channel or a feature."""
+
+    mean: float
+    std: float
+    abs_max: float
+    dead: float  # The share of units that are zero throughout the batch.
+    saturated: float  # The share of values within 0.01 of a bound, if all lie in [-1, 1] or [0, 1].
+    # The same of its input, for a layer with weights, which shows activations that are no layers.
+    input_dead: float = NAN
+    input_saturated: float = NAN
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The shape of a table's rows. With `layers`, a row holds every column for each of them."""
+
+    table: str
+    columns: tuple[str, ...]
+    layers: tuple[str, ...] = ()  # Parameters in the model's order, activations in that of the run.
+    kinds: tuple[str, ...] = ()  # The class of each one's module.
+    sizes: tuple[int, ...] = ()  # Each parameter's number of elements.
+
+
+STEP_LAYOUT = Layout(STEPS, StepVitals._fields)
+EVALUATION_LAYOUT = Layout(EVALUATION, ("loss",))
+
+
+@dataclass
+class Incident:
+    """Something that the recorder looked into as it happened.
+
+    `kind` is non_finite, spike, slowdown, stall, out_of_memory or crash. `step` is the training
+    step. `phase` is batch, forward, loss, backward, optimizer or unknown, and for a stall or an
+    error also data, inference or other. `saved` names the tensors that were captured, which lie at
+    the global step `saved_at`.
+    """
+
+    kind: str
+    step: int
+    message: str
+    phase: str | None = None
+    where: str | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+    saved: list[str] = field(default_factory=list)
+    saved_at: int | None = None
+    batch_saved: bool = False
+    worker: str = ""
+    time_us: int = 0

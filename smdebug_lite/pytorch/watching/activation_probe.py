@@ -1,0 +1,163 @@
+"""Statistics of every innermost module's output, on the first call of a sampled step."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.vitals import ACTIVATIONS, ActivationVitals, Layout
+from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch.activations import tensors_in
+from smdebug_lite.pytorch.attach import Attachments
+from smdebug_lite.pytorch.internals import unobserved
+from smdebug_lite.pytorch.models import Models
+from smdebug_lite.pytorch.watching.probes import is_measurable
+from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
+
+# A larger tensor is judged by evenly spread rows, with all of its units.
+_MAX_ELEMENTS = 1 << 16
+_MIN_ROWS = 64
+_MAX_LAYERS = 4000
+
+_CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
+_CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.Embedding, nn.RNNBase)
+# mean, std, min, max, dead, and the shares of values near 1 or -1 and near 0.
+_PARTS = 7
+
+
+class ActivationSample:
+    """What one call gave. `layers` are in the order in which they ran."""
+
+    def __init__(self) -> None:
+        self.layers: dict[str, tuple[str, bool]] = {}  # The kind, and whether its input was taken.
+        self.cells: list[Tensor] = []
+        self.reading: Any = None
+
+    def is_ready(self) -> bool:
+        """Whether `table` would return at once."""
+        return is_ready(self.reading)
+
+    def table(self) -> np.ndarray:
+        """A row of `ActivationVitals` for each layer."""
+        parts = iter(np.reshape(value_of(self.reading), (-1, _PARTS)).tolist())
+        rows = []
+        for _, with_input in self.layers.values():
+            of_input = _figures(*next(parts))[3:] if with_input else ()
+            rows.append(ActivationVitals(*_figures(*next(parts)), *of_input))
+        return np.array(rows)
+
+
+class ActivationProbe:
+    """Puts hooks on for one call at a time. Modules inside a compiled graph are left alone."""
+
+    def __init__(self, models: Models, reader: Reader, faults: Faults) -> None:
+        self.seconds = 0.0  # Spent within the job's forward pass, since `begin`.
+        self.order: list[str] = []  # The layers as they last ran.
+        self._models, self._reader = models, reader
+        self._hooks = Attachments(faults)
+        self._sample: ActivationSample | None = None
+        self._channels_first: bool | None = None
+        self._leaves: tuple[int, list[tuple[str, weakref.ref[nn.Module]]]] = (-1, [])
+        self._layout = Layout(ACTIVATIONS, ActivationVitals._fields)
+
+    def begin(self) -> None:
+        """Look at the call that follows."""
+        self._sample, self.seconds, self._channels_first = ActivationSample(), 0.0, None
+        self._hooks.remove()
+        for name, reference in self._innermost():
+            if (module := reference()) is not None:
+                self._hooks.after(module, partial(self._returned, name, reference))
+
+    def end(self) -> ActivationSample | None:
+        """Take the hooks off, and return what they found."""
+        sample, self._sample = self._sample, None
+        self._hooks.remove()
+        if sample is None or not sample.cells:
+            return None
+        device = sample.cells[0].device
+        with unobserved():
+            sample.reading = self._reader.read(torch.stack([c.to(device) for c in sample.cells]))
+        sample.cells, self.order = [], list(sample.layers)
+        return sample
+
+    def layout(self, sample: ActivationSample) -> Layout:
+        """The table's layout for this sample."""
+        if (names := tuple(sample.layers)) != self._layout.layers:
+            kinds = tuple(kind for kind, _ in sample.layers.values())
+            self._layout = Layout(ACTIVATIONS, ActivationVitals._fields, names, kinds)
+        return self._layout
+
+    def _innermost(self) -> list[tuple[str, weakref.ref[nn.Module]]]:
+        if self._leaves[0] != self._models.version:
+            parts = self._models.walk()
+            in_graph = {p.label for p in parts if not p.path and compiled.is_compiled(p.module)}
+            leaves = [
+                (part.name, weakref.ref(part.module))
+                for part in parts
+                if part.graph is None
+                and part.label not in in_graph
+                and not any(name != "parametrizations" for name in part.module._modules.keys())  # noqa: SIM118
+                and "parametrizations" not in part.path
+                and not isinstance(part.module, nn.Dropout | nn.Identity | torch.jit.ScriptModule)
+                and not compiled.is_compiled(part.module)
+            ]
+            self._leaves = self._models.version, leaves[:_MAX_LAYERS]
+        return self._leaves[1]
+
+    def _returned(
+        self, name: str, reference: weakref.ref[nn.Module], args: Any, kwargs: Any, output: Any
+    ) -> None:
+        start, sample, module = perf_counter(), self._sample, reference()
+        outputs = [tensor for tensor in tensors_in(output)[:1] if _is_activation(tensor)]
+        if sample is None or module is None or not outputs or name in sample.layers:
+            return
+        if isinstance(module, _CHANNELS_FIRST + _CHANNELS_LAST):
+            self._channels_first = isinstance(module, _CHANNELS_FIRST)
+        elif module._parameters:
+            self._channels_first = None
+        # An input that is the batch itself is no activation.
+        inputs = [t for t in tensors_in(args)[:1] if t.requires_grad and _is_activation(t)]
+        inputs = inputs if module._parameters else []
+        with unobserved():
+            cells = [_measure(tensor, self._channels_first) for tensor in inputs + outputs]
+        sample.cells += cells
+        sample.layers[name] = type(module).__name__, bool(inputs)
+        self.seconds += perf_counter() - start
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    ordinary = tensor.layout is torch.strided and not tensor.is_nested and is_measurable(tensor)
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return ordinary and not wrapped and tensor.is_floating_point() and tensor.numel() > 1
+
+
+def _measure(tensor: Tensor, channels_first: bool | None) -> Tensor:
+    rows = tensor.detach()
+    if rows.ndim > 2 and (rows.ndim > 3 if channels_first is None else channels_first):
+        rows = rows.movedim(1, -1)
+    while rows.numel() > _MAX_ELEMENTS and rows.numel() >= 2 * _MIN_ROWS * rows.shape[-1]:
+        longest = max(range(rows.ndim - 1), key=rows.size)
+        rows = rows[(slice(None),) * longest + (slice(None, None, 2),)]
+    rows = rows.reshape(-1, rows.shape[-1]).float()
+    sizes, mean = rows.abs(), rows.mean()
+    shares = (rows.any(0).logical_not(), sizes > 0.99, sizes < 0.01)
+    counted = [share.count_nonzero() / share.numel() for share in shares]
+    return torch.stack([mean, (rows - mean).square_().mean().sqrt(), *rows.aminmax(), *counted])
+
+
+def _figures(
+    mean: float, std: float, low: float, high: float, dead: float, near_one: float, near_zero: float
+) -> tuple[float, ...]:
+    saturated = math.nan
+    if low >= -1 and high <= 1:
+        # Exact zeros with nothing near 1 are a ReLU's, and not a sigmoid's.
+        saturated = near_one + (near_zero if low > 0 or (low == 0 and near_one > 0.1) else 0)
+    return mean, std, max(-low, high), dead, saturated

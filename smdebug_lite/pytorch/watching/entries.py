@@ -1,0 +1,102 @@
+"""The modules at whose calls a phase begins and ends.
+
+Those are the watched models. A script may go round a model's own call, with `.forward()` or by
+calling its parts, so its children stand in until the model itself is seen. Other models in the
+process, such as a teacher, are timed, so that their time is not taken for a wait for data.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch.calls import ModelCalls
+from smdebug_lite.pytorch.models import Models
+from smdebug_lite.pytorch.watching.surroundings import callable_children, outermost_modules
+
+MODEL, PART, BYSTANDER = "model", "part", "bystander"
+
+_MAX_BYSTANDERS = 8
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One such module. Only a watched model has a `label`."""
+
+    kind: str
+    name: str
+    module: weakref.ref[nn.Module]
+    label: str | None = None
+    in_graph: bool = False
+
+
+class Entries:
+    """Calls `enter(entry, args, kwargs)` and `leave(..., output)`, for all but watched models."""
+
+    def __init__(
+        self, enter: Callable[..., None], leave: Callable[..., None], faults: Faults
+    ) -> None:
+        self.last_name = ""
+        self.saw_graph = False
+        self._enter, self._leave, self._faults = enter, leave, faults
+        self._models: dict[str, Entry] = {}
+        self._parts: dict[str, list[compiled.Around]] = {}
+        self._bystanders: list[compiled.Around] = []
+
+    def add(self, watched: list[ModelCalls], models: Models) -> None:
+        """Take in newly registered models."""
+        parts = models.walk()
+        names = {id(part.module): part.name for part in parts}
+        for calls in watched:
+            model, known = calls.model(), self._models.get(calls.label)
+            if model is not None and (known is None or known.module() is not model):
+                self._models[calls.label] = Entry(MODEL, calls.label, calls.model, calls.label)
+                children = () if compiled.is_compiled(model) else callable_children(model)
+                entries = (Entry(PART, names[id(c)], weakref.ref(c)) for c in children)
+                self._parts[calls.label] = self._listen(entries)
+        _remove(self._bystanders)
+        others = [m for m in outermost_modules() if not any(id(p) in names for p in m.modules())]
+        others.sort(key=lambda module: -sum(1 for _ in module.parameters()))
+        self._bystanders = self._listen(
+            Entry(BYSTANDER, type(module).__name__, weakref.ref(form))
+            for module in others[:_MAX_BYSTANDERS]
+            for form in compiled.existing_wrappers(module) or [module]
+        )
+
+    def of_model(self, label: str, in_graph: bool | None = None) -> Entry:
+        """A watched model's entry. Give `in_graph` when it is being called."""
+        entry = self._models[label]
+        if in_graph is not None:
+            entry.in_graph, self.last_name = in_graph, label
+            self.saw_graph |= in_graph
+            if self._parts:
+                _remove(self._parts.pop(label, []))
+        return entry
+
+    def remove(self) -> None:
+        """Take the hooks off."""
+        for hooks in (self._bystanders, *self._parts.values()):
+            _remove(hooks)
+
+    def _listen(self, entries: Any) -> list[compiled.Around]:
+        hooks = []
+        for entry in entries:
+            module = entry.module()
+            entry.in_graph = compiled.is_compiled(module)
+            before, after = partial(self._enter, entry), partial(self._leave, entry)
+            with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks.
+                hooks.append(compiled.Around(module, before, after, self._faults))
+        return hooks
+
+
+def _remove(hooks: list[compiled.Around]) -> None:
+    while hooks:
+        hooks.pop().remove()

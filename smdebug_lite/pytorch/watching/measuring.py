@@ -1,0 +1,241 @@
+"""Filling each training step's record, within the budget, and writing it once it is whole."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from smdebug_lite.capture.flight.budget import ACTIVATIONS, GRADIENTS, PARAMETERS
+from smdebug_lite.capture.flight.flight import Flight
+from smdebug_lite.capture.recorder import OpenStep
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.records import StepId
+from smdebug_lite.core.vitals import StepVitals
+from smdebug_lite.pytorch.models import Models
+from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
+from smdebug_lite.pytorch.watching.anomalies import Anomalies
+from smdebug_lite.pytorch.watching.clock import FORWARD, RECORDER, PhaseClock
+from smdebug_lite.pytorch.watching.inventory import Holder, Inventory
+from smdebug_lite.pytorch.watching.probes import GradientNorms, UpdateProbe, is_measurable
+from smdebug_lite.pytorch.watching.readings import Late, Reader, is_ready, value_of
+from smdebug_lite.pytorch.watching.record import StepRecord
+
+_MAX_LATE_STEPS = 8
+_MAX_LATE_EVALUATIONS = 1000
+_MAX_LOSSES = 1024
+_MAX_TURNS = 4
+
+
+class Measuring:
+    """The watcher calls it as the job's events come, within the clock's pauses."""
+
+    def __init__(
+        self,
+        flight: Flight,
+        clock: PhaseClock,
+        models: Models,
+        open_step: Callable[[], OpenStep | None],
+        faults: Faults,
+    ) -> None:
+        self.record: StepRecord | None = None
+        self.inventory = Inventory(models)
+        self._flight, self._budget, self._clock, self._models = flight, flight.budget, clock, models
+        self._reader = Reader()
+        self._activations = ActivationProbe(models, self._reader, faults)
+        self.anomalies = Anomalies(flight, models, self.inventory, self._activations, open_step)
+        self._late: deque[StepRecord] = deque()
+        self._evaluations: deque[tuple[int, int, Any]] = deque()
+        self._probing_seconds: float | None = None  # Not None while activations are taken.
+        self._passes_expected = 1
+        self._scale: Tensor | None = None
+        # For each optimizer, the place of a small parameter that gets gradients.
+        self._witnesses: dict[int, int] = {}
+        self._turns = 1
+        self._update_seconds = 0.0
+
+    def begin(self, at: StepId, time_us: int, see_activations: bool) -> StepRecord:
+        """A training step begins."""
+        step = self._reader.step = self._flight.step = at.mode_step
+        if self._budget.due(PARAMETERS, step):
+            self._models.look_for_changes()
+        if changed := self.inventory.update():
+            self._witnesses.clear()
+        if changed or not step % 64:
+            devices = (p.device for p in self.inventory.parameters()[:1])
+            self._clock.device = next((device for device in devices if device.type == "cuda"), None)
+        record = self.record = StepRecord(at, time_us, self.inventory.layout)
+        self._flight.batch_shapes = record.kept.shapes
+        if see_activations and self._budget.due(ACTIVATIONS, step, self._turns):
+            start = perf_counter()
+            self._activations.begin()
+            self._probing_seconds = perf_counter() - start
+        return record
+
+    def stop_probing(self) -> None:
+        """The step's first call has returned."""
+        if self._probing_seconds is not None and self.record:
+            start, inside = perf_counter(), self._activations.seconds
+            self.record.activations = self._activations.end()
+            self._budget.spent(ACTIVATIONS, self._probing_seconds + inside + perf_counter() - start)
+            self._probing_seconds = None
+            host = self._clock.times.host_ns
+            moved = min(host[FORWARD], int(inside * 1e9))
+            host[FORWARD], host[RECORDER] = host[FORWARD] - moved, host[RECORDER] + moved
+
+    def backward_begins(
+        self, record: StepRecord, loss: Tensor | None, scale: Tensor | None, afresh: bool
+    ) -> None:
+        """`loss` is unscaled. `afresh`: the earlier passes were for some other model's update."""
+        self.stop_probing()
+        gradients = {n: self.inventory.parameter(p).grad for n, p in self._witnesses.items()}
+        # Gradients that are cleared within a step went unused, and their loss with them.
+        if afresh or (record.passes and gradients and all(g is None for g in gradients.values())):
+            record.losses, record.passes, record.examined = [], 0, False
+        if not record.passes:
+            record.stale = {
+                number: self._reader.read(gradient.any())
+                for number, gradient in gradients.items()
+                if gradient is not None
+            }
+        record.passes += 1
+        record.scaled, self._scale, record.norms = scale is not None, scale, None
+        if loss is not None and len(record.losses) < _MAX_LOSSES:
+            record.losses.append(self._reader.read(loss))
+
+    def backward_ended(self, record: StepRecord) -> None:
+        """Look at the gradients before the script clips them, which spreads a NaN to all."""
+        step, now = record.at.mode_step, not record.losses or type(record.losses[-1]) is not Late
+        if record.passes >= self._passes_expected and self._budget.due(
+            GRADIENTS, step, self._turns
+        ):
+            self._measure_gradients(record, self._scale)
+        elif now and not record.scaled:
+            # A NaN flows back to the first layer, so one small gradient there shows most of them.
+            gradients = (self.inventory.parameter(p).grad for p in self._witnesses.values())
+            sums = [g.sum().item() for g in gradients if g is not None]
+            record.looked_finite = bool(sums) and all(s - s == 0 for s in sums)
+            if sums and not record.looked_finite:
+                self._measure_gradients(record, None)
+        if now and not record.scaled:
+            self.anomalies.examine(record)
+
+    def update_begins(
+        self, record: StepRecord, optimizer: Optimizer, holder: Holder, skipped: bool
+    ) -> None:
+        """An optimizer has its gradients. Several may share a step."""
+        first, step = record.optimizer is None, record.at.mode_step
+        record.places = record.places | holder.places if record.places else holder.places
+        if not first:
+            return
+        self.stop_probing()
+        number = record.optimizer = self.inventory.number(holder)
+        self._turns = min(_MAX_TURNS, max(self._turns, number + 1))
+        self._passes_expected = record.passes
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        if isinstance(rates[0], Tensor):
+            record.learning_rate = self._reader.read(rates[0].reshape(()))
+        elif None not in rates:
+            record.learning_rate = max(rates)
+        found_inf = getattr(optimizer, "found_inf", None)
+        record.skipped = self._reader.read(found_inf.any()) if found_inf is not None else skipped
+        sampled = self._budget.due(PARAMETERS, step, self._turns)
+        if record.norms is None and (sampled or self._budget.due(GRADIENTS, step, self._turns)):
+            self._measure_gradients(record, getattr(optimizer, "grad_scale", None))
+            record.norms_are_clipped = True
+        if number not in self._witnesses and number < _MAX_TURNS:
+            self._choose_witness(number, holder)
+        self.anomalies.examine(record)
+        self.anomalies.look_for_spike(record, before_update=True)
+        if sampled:
+            start = perf_counter()
+            record.update = UpdateProbe(self.inventory.parameters(), self._reader)
+            self._update_seconds = perf_counter() - start
+
+    def update_ended(self, record: StepRecord) -> None:
+        """The step's time ends here, unless another optimizer follows."""
+        if record.times is None:
+            record.times = self._clock.take()
+        else:
+            record.times.add(self._clock.take())
+        device = self._clock.device
+        on_device = math.nan if device is None else torch.cuda.memory_allocated(device)
+        record.memory = self._flight.memory_bytes(), on_device
+
+    def end(self) -> None:
+        """The step is over. Write it, and earlier ones, as far as their readings have come."""
+        record, self.record = self.record, None
+        if record is not None:
+            if record.update:
+                start = perf_counter()
+                if record.layout is self.inventory.layout:
+                    record.update.after_update(self.inventory.parameters())
+                self._budget.spent(PARAMETERS, self._update_seconds + perf_counter() - start)
+            self.anomalies.step_ended(record)
+            self._late.append(record)
+        self.write(wait=False)
+
+    def add_evaluation(self, global_step: int, loss: Tensor) -> None:
+        """Record an evaluation's loss, after the latest training step."""
+        self._evaluations.append((global_step, self._flight.step, self._reader.read(loss)))
+        self.write(wait=len(self._evaluations) > _MAX_LATE_EVALUATIONS)
+
+    def write(self, wait: bool) -> None:
+        """Hand over what has arrived; with `wait`, everything."""
+        late, evaluations = self._late, self._evaluations
+        while late and (wait or len(late) > _MAX_LATE_STEPS or late[0].is_ready()):
+            self._write(late.popleft())
+        while evaluations and (wait or is_ready(evaluations[0][2])):
+            global_step, step, loss = evaluations.popleft()
+            self._flight.add_evaluation(global_step, step, value_of(loss))
+
+    def remove(self) -> None:
+        """Take any hooks off."""
+        self._probing_seconds = None
+        self._activations.end()
+
+    def _measure_gradients(self, record: StepRecord, scale: Any) -> None:
+        start = perf_counter()
+        record.norms = GradientNorms.measure(self.inventory.parameters(), scale, self._reader)
+        self._budget.spent(GRADIENTS, perf_counter() - start)
+
+    def _choose_witness(self, number: int, holder: Holder) -> None:
+        gradients = (
+            (place, self.inventory.parameter(place).grad) for place in sorted(holder.places)
+        )
+        dense = [
+            (g.numel(), place)
+            for place, g in gradients
+            if g is not None and not g.is_sparse and is_measurable(g)
+        ]
+        small = [entry for entry in dense if entry[0] <= 1 << 12]
+        if dense:
+            self._witnesses[number] = (small[0] if small else min(dense))[1]
+
+    def _write(self, record: StepRecord) -> None:
+        flight, at, time_us = self._flight, record.at, record.time_us
+        loss, norm = record.loss(), record.gradient_norm()
+        seconds = record.times.seconds() if record.times else [math.nan] * 7
+        number = record.optimizer or 0
+        vitals = StepVitals._make(
+            (
+                *(loss, bool(record.losses), value_of(record.learning_rate), norm),
+                *(sum(seconds), *seconds, *record.memory),
+                *(number, value_of(record.skipped), value_of(record.stale.get(number, 0))),
+            )
+        )
+        if record.update and record.layout is self.inventory.layout:
+            norms = record.norms.by_place() if record.norms else {}
+            table = record.update.table(norms, record.places, self.inventory.held_by_any())
+            flight.add_layers(record.layout, at, time_us, table)
+        if sample := record.activations:
+            flight.add_layers(self._activations.layout(sample), at, time_us, sample.table())
+        record.update = record.activations = record.times = None
+        self.anomalies.step_read(record, loss, norm)
+        flight.add_step(at, time_us, vitals)

@@ -1,0 +1,206 @@
+"""Where a NaN or an infinity began.
+
+A replay names the module and the operation. Where there can be none, the boundary between finite
+and other gradients narrows it down. A layer whose weights were spoiled earlier is never blamed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from smdebug_lite.core.vitals import Incident
+from smdebug_lite.pytorch.models import Models
+from smdebug_lite.pytorch.watching.inventory import Inventory
+from smdebug_lite.pytorch.watching.kept import KeptCall
+from smdebug_lite.pytorch.watching.probes import is_measurable
+from smdebug_lite.pytorch.watching.provenance import BATCH, STATE, Cause, kind_of
+from smdebug_lite.pytorch.watching.record import StepRecord
+from smdebug_lite.pytorch.watching.replay import ModuleCall, replay, why_unsafe
+
+INPUT_BATCH, LOSS_FUNCTION = "input batch", "loss function"
+
+_MAX_REPLAYS = 16
+_NAMES_LISTED = 10
+
+
+@dataclass
+class Origin:
+    """An incident, with groups of tensors to save. A group's flag says that it is user's data."""
+
+    incident: Incident
+    groups: list[tuple[Mapping[str, Any], bool]] = field(default_factory=list)
+
+
+class Investigation:
+    """Of one step. `earlier` are the steps before it, and `order` the layers as they run."""
+
+    def __init__(
+        self,
+        record: StepRecord,
+        earlier: list[StepRecord],
+        inventory: Inventory,
+        models: Models,
+        order: list[str],
+    ) -> None:
+        self._record, self._earlier = record, earlier
+        self._inventory, self._models, self._order = inventory, models, order
+        self._not_replayed = "the model's call was not seen"
+
+    def of_spoiled_weights(self) -> Origin | None:
+        """If weights are not finite, the fault lies in an earlier step."""
+        names, parameters = self._inventory.layout.layers, self._inventory.parameters()
+        measurable = ((n, p) for n, p in zip(names, parameters, strict=True) if is_measurable(p))
+        spoiled = [name for name, parameter in measurable if kind_of(parameter.detach())]
+        if not spoiled:
+            return None
+        evidence = {"parameters": spoiled[:_NAMES_LISTED], "parameter_count": len(spoiled)}
+        for record in self._earlier:
+            if record.gradient_norm() == math.inf and not record.scaled:
+                self._not_replayed = "the update had spoiled the weights before that was known"
+                return self.by_boundary(record)
+        last = self._earlier[-1] if self._earlier else None
+        if last is None or not (last.norms or last.looked_finite):
+            when = "after the step before" if last else "before the first step"
+            message = f"{spoiled[0]} was not finite {when}. Origin unknown."
+            return self._origin(self._record, "unknown", spoiled[0], message, evidence)
+        message = (
+            f"The loss and gradients were finite, but after the optimizer's update {spoiled[0]} "
+            f"was not{f', nor were {len(spoiled) - 1} more' if spoiled[1:] else ''}."
+        )
+        origin = self._origin(last, "optimizer", spoiled[0], message, evidence)
+        origin.groups.append((last.kept.batch(with_locals=False), True))
+        return origin
+
+    def of_loss(self) -> Origin:
+        """The loss is not finite, or the script gave up before there was one."""
+        record = self._record
+        if origin := self.of_spoiled_weights() or self._by_replay(backward=False):
+            return origin
+        batch = record.kept.batch()
+        for name, tensor in batch.items():
+            if (kind := kind_of(tensor)) in ("NaN", "inf"):
+                return self._in_batch(name.removeprefix("batch/"), str(kind), batch)
+        if self._not_replayed:
+            message = f"The loss is {record.loss()}. Origin unknown: {self._no_replay()}"
+            origin = self._origin(record, "unknown", None, message, {})
+        else:
+            message = f"The model's output is sound, but the loss made from it is {record.loss()}."
+            origin = self._origin(record, "loss", LOSS_FUNCTION, message, {})
+        origin.groups.append((batch, True))
+        return origin
+
+    def of_gradients(self) -> Origin:
+        """The loss is finite, and some gradients are not."""
+        origin = self.of_spoiled_weights() or self._by_replay(backward=True)
+        return origin or self.by_boundary(self._record)
+
+    def by_boundary(self, record: StepRecord) -> Origin:
+        """Gradients flow from the last layer to the first, and are finite until the origin."""
+        norms = record.norms.by_place() if record.norms else {}
+        bad: dict[str, bool] = {}
+        for place, norm in norms.items():
+            layer = record.layout.layers[place].rpartition(".")[0]
+            bad[layer] = bad.get(layer, False) or norm == math.inf
+        modules = {part.name: part.module for part in self._models.walk() if part.path}
+        order = self._order if bad.keys() <= set(self._order) else list(modules)
+        last = max((n for n, name in enumerate(order) if bad.get(name)), default=None)
+        evidence: dict[str, Any] = {"layers": [name for name in bad if bad[name]][-_NAMES_LISTED:]}
+        where, phase = None, "backward"
+        message = "The loss is finite, but gradients are not."
+        if last is not None and not record.norms_are_clipped:
+            end = next((n for n in range(last + 1, len(order)) if order[n] in bad), len(order))
+            # torch's own layers rarely make one from finite values.
+            own = [
+                n for n in order[last:end] if not type(modules[n]).__module__.startswith("torch.")
+            ]
+            replayed = not self._not_replayed
+            if end < len(order):
+                where = own[-1] if own else order[last]
+                message += f" They turn so between {order[end]} and {order[last]}."
+            elif own and not replayed:
+                where = own[-1]
+                message += f" They turn so between the loss and {order[last]}."
+            else:
+                where, phase = LOSS_FUNCTION, "loss"
+                message += " They are so from the last layer on, which points to the loss function."
+        if self._not_replayed:
+            message += f" That is what the gradients' norms show; {self._no_replay()}"
+        origin = self._origin(record, phase, where, message, evidence)
+        origin.groups.append((record.kept.batch(with_locals=record is self._record), True))
+        return origin
+
+    def _by_replay(self, backward: bool) -> Origin | None:
+        calls = self._record.kept.calls[-_MAX_REPLAYS:]
+        self._not_replayed = "" if calls else self._not_replayed
+        for call in calls:
+            try:
+                unsafe = why_unsafe(call)
+                outcome = None if unsafe else replay(call, backward)
+            except Exception as error:  # Out of memory, for one.
+                unsafe, outcome = f"that raised {type(error).__name__}", None
+            self._not_replayed = unsafe or self._not_replayed
+            if outcome and outcome.cause:
+                return self._from_cause(call, outcome.phase, outcome.cause)
+        return None
+
+    def _from_cause(self, call: KeptCall, phase: str, cause: Cause) -> Origin:
+        batch = self._record.kept.batch(call)
+        if cause.source == BATCH:
+            return self._in_batch(cause.name, cause.kind, batch)
+        place: ModuleCall | None = cause.place
+        path = cause.name.rpartition(".")[0] if place is None and cause.source == STATE else ""
+        where = self._name(call, place.path if place else path)
+        kind = f" ({type(place.module).__name__})" if place and place.path else ""
+        evidence: dict[str, Any] = {"value": cause.kind}
+        if cause.source == STATE:
+            message = f"{cause.name}, which {where} uses, holds {cause.kind}."
+        else:
+            message = f"In the {phase} pass, `{cause.name}` in {where}{kind} made {cause.kind}"
+            evidence.update(operation=cause.name, largest_input=cause.largest_input)
+            size = cause.largest_input
+            message += "." if size is None else f", from values of size up to {size:.3g}."
+        origin = self._origin(self._record, phase, where, message, evidence)
+        if place:
+            inputs = {f"origin/input_{n}": tensor for n, tensor in enumerate(place.inputs)}
+            state = {f"origin/{key}": value for key, value in _state_of(place).items()}
+            origin.groups += [
+                (inputs, True),
+                ({**state, "random_state": place.random_state}, False),
+            ]
+        origin.groups.append((batch, True))
+        return origin
+
+    def _in_batch(self, name: str, kind: str, batch: dict[str, Tensor]) -> Origin:
+        message = f"The batch holds {kind}, in {name}."
+        evidence = {"tensor": name, "value": kind}
+        if (tensor := batch.get(f"batch/{name}")) is not None and tensor.ndim:
+            rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+            message = f"The batch holds {kind}, in row {rows[0]} of {name}." if rows else message
+            evidence["rows"] = rows[:_NAMES_LISTED]
+        origin = self._origin(self._record, "batch", INPUT_BATCH, message, evidence)
+        origin.groups.append((batch, True))
+        return origin
+
+    def _name(self, call: KeptCall, path: str) -> str:
+        module = call.module()
+        inner = module.get_submodule(path) if module is not None and path else module
+        return (inner is not None and self._models.name_of(inner)) or path or call.name
+
+    def _no_replay(self) -> str:
+        return f"the step was not run again, because {self._not_replayed}."
+
+    def _origin(
+        self, record: StepRecord, phase: str, where: str | None, message: str, evidence: Any
+    ) -> Origin:
+        evidence = {**evidence, "loss": record.loss(), "replayed": not self._not_replayed}
+        return Origin(Incident("non_finite", record.at.mode_step, message, phase, where, evidence))
+
+
+def _state_of(place: ModuleCall) -> dict[str, Tensor]:
+    named = (*place.module.named_parameters(), *place.module.named_buffers())
+    return {name: tensor.detach() for name, tensor in named}

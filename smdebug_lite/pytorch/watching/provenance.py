@@ -1,0 +1,108 @@
+"""Following values that are not finite back to the operation that first made one.
+
+An infinity that the code asked for, as a mask does, is deliberate: it is nobody's fault until some
+operation turns it into NaN. A value that never reaches the result is never blamed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from smdebug_lite.pytorch.activations import tensors_in
+
+BATCH, STATE, OPERATION = "batch", "state", "operation"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Where values that are not finite came from: a batch's input, a buffer, or an operation."""
+
+    source: str
+    name: str
+    kind: str = "NaN"  # Or "inf".
+    deliberate: bool = False
+    place: Any = None  # What `Provenance.locate` gave at the time.
+    largest_input: float | None = None
+
+
+def kind_of(tensor: Tensor) -> str | None:
+    """ "NaN" if the tensor holds one; else "inf" or "-inf"; None if it is finite."""
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_nested:
+        return None
+    values = tensor if tensor.layout is torch.strided else tensor.to_sparse().coalesce().values()
+    if values.isfinite().all():
+        return None
+    if values.isnan().any():
+        return "NaN"
+    return "inf" if values.is_complex() or values.isposinf().any() else "-inf"
+
+
+class Provenance(TorchDispatchMode):
+    """While active, notes a cause for every tensor that is not finite."""
+
+    def __init__(self, locate: Callable[[], Any]) -> None:
+        super().__init__()
+        self.locate = locate
+        self._causes: dict[object, Cause] = {}
+
+    def give(self, tensor: Tensor, source: str, name: str) -> None:
+        """Note a tensor that comes from outside. Infinities in a buffer and -inf may be a mask."""
+        if kind := kind_of(tensor):
+            mask = kind == "-inf" or (kind == "inf" and source == STATE)
+            self._causes[_key(tensor)] = Cause(source, name, kind.lstrip("-"), mask)
+
+    def cause_of(self, tensor: Tensor) -> Cause | None:
+        """Why a tensor is not finite; None if it is."""
+        if (kind := kind_of(tensor)) is None:
+            return None
+        constant = Cause(STATE, "a constant", kind.lstrip("-"), kind != "NaN", self.locate())
+        return self._causes.get(_key(tensor), constant)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        inputs = tensors_in((args, kwargs))
+        causes = [cause for cause in map(self.cause_of, inputs) if cause]  # It may work in place.
+        result = func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        for tensor in tensors_in(result):
+            if kind := kind_of(tensor):
+                numbers = (n for n in (*args, *kwargs.values()) if isinstance(n, float))
+                asked = "empty" in name or (kind != "NaN" and any(map(math.isinf, numbers)))
+                self._causes[_key(tensor)] = self._blame(name, kind, asked, causes, inputs)
+        return result
+
+    def _blame(
+        self, name: str, kind: str, asked: bool, causes: list[Cause], inputs: list[Tensor]
+    ) -> Cause:
+        if accident := next((cause for cause in causes if not cause.deliberate), None):
+            return accident
+        if causes and kind != "NaN":
+            return causes[0]
+        given = next((cause for cause in causes if cause.source == BATCH), None)
+        if given and not any(word in name for word in ("softmax", "attention")):
+            return Cause(BATCH, given.name, given.kind)
+        sizes = (t.nan_to_num(0, 0, 0).abs().max().item() for t in inputs if _is_dense_float(t))
+        largest = None if asked else max(sizes, default=None)
+        if (node := torch._C._current_autograd_node()) is not None:
+            name, largest = node.name(), None
+        return Cause(OPERATION, name, kind.lstrip("-"), asked, self.locate(), largest)
+
+
+def _is_dense_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout is torch.strided and tensor.numel() > 0
+
+
+def _key(tensor: Tensor) -> object:
+    """Views share their storage's cause."""
+    if tensor.layout is torch.strided:
+        return tensor.device, tensor.untyped_storage().data_ptr()
+    return id(tensor)

@@ -1,0 +1,62 @@
+"""All that is gathered about one training step, until it can be written."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from smdebug_lite.core.records import StepId
+from smdebug_lite.core.vitals import Layout
+from smdebug_lite.pytorch.watching.activation_probe import ActivationSample
+from smdebug_lite.pytorch.watching.clock import Times
+from smdebug_lite.pytorch.watching.kept import KeptCalls
+from smdebug_lite.pytorch.watching.probes import GradientNorms, UpdateProbe
+from smdebug_lite.pytorch.watching.readings import is_ready, value_of
+
+
+@dataclass(slots=True, eq=False)
+class StepRecord:
+    """Fields that hold readings may be late: see `readings`."""
+
+    at: StepId
+    time_us: int
+    layout: Layout  # Of the parameters.
+    kept: KeptCalls = field(default_factory=KeptCalls)
+    losses: list[Any] = field(default_factory=list)
+    passes: int = 0
+    scaled: bool = False  # A GradScaler is at work.
+    norms: GradientNorms | None = None
+    norms_are_clipped: bool = False  # They were taken at the update, and not after backward.
+    looked_finite: bool = False  # With no norms, one gradient was looked at.
+    stale: dict[int, Any] = field(default_factory=dict)  # By optimizer number.
+    # Set by the update.
+    optimizer: int | None = None
+    updated_by: set[int] = field(default_factory=set)
+    places: frozenset[int] = frozenset()
+    learning_rate: Any = math.nan
+    skipped: Any = False
+    times: Times | None = None
+    memory: tuple[float, float] = (math.nan, math.nan)
+    update: UpdateProbe | None = None
+    activations: ActivationSample | None = None
+    examined: bool = False  # For values that are not finite.
+    spike_checked: bool = False
+
+    def loss(self) -> float:
+        """The sum over the step's backward passes. Waits for it."""
+        return sum(map(value_of, self.losses)) if self.losses else math.nan
+
+    def gradient_norm(self) -> float:
+        """The global norm of what the step's optimizers hold. Waits for it."""
+        return self.norms.total(self.places or None) if self.norms else math.nan
+
+    def has_norms_now(self) -> bool:
+        """Whether `gradient_norm` would return at once."""
+        return self.norms is None or is_ready(self.norms.reading)
+
+    def is_ready(self) -> bool:
+        """Whether all readings have arrived."""
+        parts = (part.is_ready() for part in (self.times, self.update, self.activations) if part)
+        readings = (*self.losses, *self.stale.values(), self.skipped, self.learning_rate)
+        return self.has_norms_now() and all(map(is_ready, readings)) and all(parts)

@@ -1,0 +1,99 @@
+"""What else in the process bears on a step: other models, data loaders and the loss scaler."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.compiler import is_compiling
+from torch.utils.data import dataloader
+
+from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch.watching.clock import PhaseClock
+
+
+def outermost_modules() -> list[nn.Module]:
+    """Every module with parameters that is no part of another. Searches the heap."""
+    modules = [obj for obj in gc.get_objects() if issubclass(type(obj), nn.Module)]
+    modules = [m for m in modules if "_modules" in vars(m) and not compiled.is_wrapper(m)]
+    inner = {id(compiled.unwrap(child)) for module in modules for child in module.children()}
+    return [m for m in modules if id(m) not in inner and next(m.parameters(), None) is not None]
+
+
+def models_updated_by(parameters: Iterable[Tensor]) -> list[nn.Module]:
+    """The outermost modules that hold any of these parameters, without DDP's wrapper."""
+    wanted = set(map(id, parameters))
+    models = (m for m in outermost_modules() if any(id(p) in wanted for p in m.parameters()))
+    parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    return [model.module if isinstance(model, parallel) else model for model in models]
+
+
+def callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    """Its children, and theirs where a child is only a container."""
+    for child in module.children():
+        if type(child).forward is nn.Module.forward:
+            yield from callable_children(child)
+        else:
+            yield child
+
+
+class LoaderTimer:
+    """Tells the clock how long the training thread waits for any DataLoader."""
+
+    def __init__(self, clock: PhaseClock) -> None:
+        self.thread = threading.get_ident()
+        self._clock: PhaseClock | None = clock
+        self._patch = Patch(dataloader._BaseDataLoaderIter, "__next__", self._timed)
+
+    def remove(self) -> None:
+        """Stop timing."""
+        self._clock = None
+        self._patch.undo()
+
+    def _timed(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @wraps(fetch)
+        def timed(iterator: Any) -> Any:
+            clock = None if is_compiling() else self._clock
+            if clock is None or threading.get_ident() != self.thread:
+                return fetch(iterator)
+            self._clock, began = None, clock.loader_begins()  # A loader may draw on another.
+            try:
+                return fetch(iterator)
+            finally:
+                self._clock = clock
+                clock.loader_ends(*began)
+
+        return timed
+
+
+class ScaledLoss:
+    """Remembers the scale that GradScaler last multiplied a loss by."""
+
+    def __init__(self) -> None:
+        self._scale: Tensor | None = None
+        self._patch = Patch(GradScaler, "scale", self._noting)
+
+    def take(self) -> Tensor | None:
+        """The scale of the loss that is about to go backward, if it has one."""
+        scale, self._scale = self._scale, None
+        return scale
+
+    def remove(self) -> None:
+        """Stop listening."""
+        self._patch.undo()
+
+    def _noting(self, scale: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(scale)
+        def noting(scaler: GradScaler, outputs: Any) -> Any:
+            scaled = scale(scaler, outputs)
+            if not is_compiling():
+                self._scale = getattr(scaler, "_scale", None) if scaler.is_enabled() else None
+            return scaled
+
+        return noting

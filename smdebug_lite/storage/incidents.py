@@ -1,0 +1,40 @@
+"""Incidents: a JSON file each, written once."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+
+from smdebug_lite.core.vitals import Incident
+from smdebug_lite.storage.store import LocalStore
+
+FOLDER = "incidents"
+
+_NAME = re.compile(r"\d{6}_\d{6}_.+\.json")
+
+
+def incident_key(attempt: int, number: int, worker: str, suffix: str = ".json") -> str:
+    """Where an incident, or a file that goes with it, lies."""
+    return f"{FOLDER}/{attempt:06}_{number:06}_{worker}{suffix}"
+
+
+def write_incident(store: LocalStore, attempt: int, number: int, incident: Incident) -> None:
+    """Publish an incident. NaN and the infinities are written as Python's json module does."""
+    content = json.dumps(dataclasses.asdict(incident), indent=1, default=str)
+    store.put(incident_key(attempt, number, incident.worker), content.encode())
+
+
+def read_incidents(store: LocalStore, on_damage: Callable[[str, str], None]) -> list[Incident]:
+    """Every incident, in the order of writing."""
+    incidents = []
+    for name in filter(_NAME.fullmatch, store.list(FOLDER)):
+        try:
+            content = json.loads(store.read(f"{FOLDER}/{name}"))
+            incident = Incident(**{f.name: content[f.name] for f in dataclasses.fields(Incident)})
+            incident.step, incident.evidence = int(incident.step), dict(incident.evidence)
+            incidents.append(incident)
+        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+            on_damage(f"{FOLDER}/{name}", f"it is not an incident ({error!r:.80})")
+    return incidents

@@ -1,0 +1,125 @@
+"""The flight recorder's tables, as arrays or as a DataFrame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from smdebug_lite.core.values import closest
+from smdebug_lite.core.vitals import (
+    ACTIVATIONS,
+    EVALUATION,
+    EVALUATION_LAYOUT,
+    PARAMETERS,
+    STEP_LAYOUT,
+    STEPS,
+    ActivationVitals,
+    Layout,
+    ParameterVitals,
+)
+from smdebug_lite.exceptions import InvalidWorker, SMDebugValueError
+from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.vitals import VitalsReader, row_type
+
+_EMPTY = {
+    STEPS: STEP_LAYOUT,
+    EVALUATION: EVALUATION_LAYOUT,
+    PARAMETERS: Layout(PARAMETERS, ParameterVitals._fields),
+    ACTIVATIONS: Layout(ACTIVATIONS, ActivationVitals._fields),
+}
+
+Blocks = list[tuple[Layout, list[np.ndarray]]]
+
+
+class Vitals:
+    """One table as it was when asked for. `vitals["loss"]` is a column, with a value per row.
+
+    In the tables of parameters and activations, a column has a row of values, one for each of
+    `layers`; NaN where a layer was not measured. `steps` are training steps.
+    """
+
+    def __init__(self, table: str, blocks: Blocks) -> None:
+        self.table = table
+        layouts = [layout for layout, _ in blocks] or [_EMPTY[table]]
+        self.columns = list(dict.fromkeys(c for layout in layouts for c in layout.columns))
+        self.layers = list(dict.fromkeys(name for layout in layouts for name in layout.layers))
+        self.kinds = {n: k for o in layouts for n, k in zip(o.layers, o.kinds, strict=False)}
+        self.sizes = {n: s for o in layouts for n, s in zip(o.layers, o.sizes, strict=False)}
+        self._blocks = [(layout, rows[0]) for layout, rows in blocks]
+        ids = [rows for _, rows in self._blocks] or [np.empty(0, row_type(STEP_LAYOUT))]
+        times = np.concatenate([rows["time_us"] for rows in ids])
+        steps = np.concatenate([rows["global_step"] for rows in ids])
+        self._order = np.argsort(steps, kind="stable")
+        self.global_steps: np.ndarray = steps[self._order]
+        self.steps: np.ndarray = np.concatenate([rows["step"] for rows in ids])[self._order]
+        self.timestamps: np.ndarray = times[self._order] / 1e6
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __repr__(self) -> str:
+        layers = f" of {len(self.layers)} layers" if self.layers else ""
+        return f"<Vitals {self.table!r}: {len(self)} rows{layers}; {', '.join(self.columns)}>"
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        if column not in self.columns:
+            raise SMDebugValueError(
+                f"The {self.table} table has no column {column!r:.80}."
+                f"{closest(str(column), self.columns)} It has {', '.join(self.columns)}."
+            )
+        by_layer = self.table in (PARAMETERS, ACTIVATIONS)
+        values = np.full((len(self), len(self.layers))[: 1 + by_layer], np.nan, np.float32)
+        places, start = {name: number for number, name in enumerate(self.layers)}, 0
+        for layout, rows in self._blocks:
+            part, start = values[start : start + len(rows)], start + len(rows)
+            if column in layout.columns and by_layer == bool(layout.layers):
+                own = [places[name] for name in layout.layers] if by_layer else ...
+                part.T[own] = rows["values"][..., layout.columns.index(column)].T
+        return values[self._order]
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame, indexed by step; or by step and layer."""
+        try:
+            import pandas
+        except ModuleNotFoundError:
+            raise ModuleNotFoundError("to_dataframe needs pandas: pip install pandas.") from None
+        index = pandas.Index(self.steps, name="step")
+        if self.table in (PARAMETERS, ACTIVATIONS):
+            index = pandas.MultiIndex.from_product([index, self.layers], names=["step", "layer"])
+        return pandas.DataFrame({c: self[c].reshape(-1) for c in self.columns}, index=index)
+
+
+class VitalsFollower:
+    """Holds what has been read of a run's vitals, and reads on when asked."""
+
+    def __init__(self, store: LocalStore, on_damage: Callable[[str, str], None]) -> None:
+        self._reader = VitalsReader(store, on_damage)
+        self._tables: dict[str, dict[str, dict[tuple[Any, ...], Any]]] = {}
+
+    def refresh(self) -> bool:
+        """Take in new rows, and say whether there were any."""
+        found = False
+        for worker, layout, rows in self._reader.new_blocks():
+            by_layout = self._tables.setdefault(worker, {}).setdefault(layout.table, {})
+            by_layout.setdefault((layout.columns, layout.layers), (layout, []))[1].append(rows)
+            found = True
+        return found
+
+    def workers(self) -> list[str]:
+        """The workers that have vitals."""
+        return sorted(self._tables)
+
+    def table(self, table: str, worker: str | None) -> Vitals:
+        """One worker's table; by default the first worker's."""
+        if table not in _EMPTY:
+            raise SMDebugValueError(f"No table {table!r:.80}. Choose from {', '.join(_EMPTY)}.")
+        if worker is not None and worker not in self._tables:
+            raise InvalidWorker(worker, f" Those with vitals: {', '.join(self.workers()) or None}.")
+        tables = self._tables.get(worker or min(self._tables, default=""), {})
+        blocks = list(tables.get(table, {}).values())
+        for _, rows in blocks:
+            if len(rows) > 1:
+                rows[:] = [np.frombuffer(b"".join(r.tobytes() for r in rows), rows[0].dtype)]
+        return Vitals(table, blocks)
