@@ -7,19 +7,18 @@ import numpy as np
 from benchmarks.harness import Remote, Settings, estimate, interleave, ratio, report
 
 WORKLOADS = "benchmarks.keras_workloads"
-WIDE = 2048  # 34 MB of weights.
 
 
 def keras_idle(settings: Settings) -> None:
-    """An epoch in which no step is due, against one with an empty callback."""
+    """Steps that save nothing, against steps with an empty callback."""
     with Remote(WORKLOADS) as job:
-        for width, steps in ((128, 300), (512, 100)):
+        for width, steps in ((128, 12), (512, 4)):
             kinds = {name: name for name in ("bare", "empty", "idle", "tensorboard")}
             turns = {
-                name: job.turn("fit", kind, settings.folder, width, steps)
+                name: job.turn("steps", kind, settings.folder, width, steps)
                 for name, kind in {**kinds, "control": "empty"}.items()
             }
-            rows = interleave(turns, settings.rounds(40))
+            rows = interleave(turns, settings.rounds(200))
             step_ms = np.median(rows["empty"][:, 0]) / steps * 1e3
             cost = ratio(rows["idle"], rows["empty"])
             report(f"smdebug_lite, {step_ms:.2f} ms a step", cost.show(), cost.at_most(1.02))
@@ -28,27 +27,28 @@ def keras_idle(settings: Settings) -> None:
 
 
 def keras_weights(settings: Settings) -> None:
-    """How long saving 34 MB of weights holds training up, against a plain copy."""
-    for one_core in (False, True):
+    """What saving the weights adds to that step and the next two, against a plain copy."""
+    for label, width, frozen_rows, one_core in (
+        ("67 MB, mostly frozen", 128, 1 << 17, False),
+        ("8.4 MB", 1024, 0, False),
+        ("67 MB, one core", 128, 1 << 17, True),
+    ):
         with Remote(WORKLOADS, one_core=one_core) as job:
+            arguments = settings.folder, width, 3, frozen_rows
             turns = {
-                "saving": job.turn("save_weights", True, settings.folder, WIDE),
-                "not saving": job.turn("save_weights", False, settings.folder, WIDE),
-                "control": job.turn("save_weights", False, settings.folder, WIDE),
-                "a copy into reused buffers": job.turn("copy_weights", True, WIDE),
-                "model.get_weights()": job.turn("copy_weights", False, WIDE),
+                "saving": job.turn("steps", "weights", *arguments),
+                "not saving": job.turn("steps", "idle", *arguments),
+                "control": job.turn("steps", "idle", *arguments),
+                "reused buffers": job.turn("copy_weights", True, width, frozen_rows),
+                "get_weights()": job.turn("copy_weights", False, width, frozen_rows),
             }
-            rows = {k: v[:, 0] for k, v in interleave(turns, settings.rounds(30)).items()}
-        stall, control = (rows[name] - rows["not saving"] for name in ("saving", "control"))
-        report(
-            "one core" if one_core else "a spare core",
-            estimate(stall).show("ms", 1, 1e3),
-            f"control {estimate(control).show('ms', 1, 1e3)}",
-        )
-        for name in list(turns)[3:]:
-            cost = estimate(stall, rows[name], of=np.divide)
-            label = f"  against {name}, {np.median(rows[name]) * 1e3:.1f} ms"
-            report(label, cost.show(digits=2), "" if one_core else cost.at_most(2))
+            rows = {k: v[:, 0] for k, v in interleave(turns, settings.rounds(30), 4).items()}
+        stall, control = (estimate(rows[n] - rows["not saving"]) for n in ("saving", "control"))
+        report(label, stall.show("ms", 1, 1e3), f"control {control.show('ms', 1, 1e3)}")
+        for name in ("reused buffers", "get_weights()"):
+            cost = estimate(rows["saving"] - rows["not saving"], rows[name], of=np.divide)
+            against = f"  against {name}, {np.median(rows[name]) * 1e3:.1f} ms"
+            report(against, cost.show(digits=2), "" if one_core else cost.at_most(2))
 
 
 def keras_histograms(settings: Settings) -> None:

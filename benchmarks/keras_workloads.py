@@ -11,14 +11,16 @@ import time
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from benchmarks.harness import Timing, serve, timed
 
 NEVER = 10**9
 
 
 @cache
-def _job(width: int, steps: int) -> tuple[Any, Any]:
-    """Three dense layers, and a dataset of `steps` batches."""
+def _job(width: int, count: int, frozen_rows: int = 0) -> tuple[Any, Any]:
+    """Three dense layers, and a dataset of `count` batches."""
     import keras
     import tensorflow as tf
 
@@ -27,9 +29,12 @@ def _job(width: int, steps: int) -> tuple[Any, Any]:
     keras.utils.set_random_seed(0)
     hidden = [keras.layers.Dense(width, activation="relu") for _ in range(2)]
     model = keras.Sequential([keras.Input((width,)), *hidden, keras.layers.Dense(10)])
+    if frozen_rows:  # Many weights and a short step, in which a stall stands out from the noise.
+        table = keras.layers.Embedding(frozen_rows, width, trainable=False)
+        model = keras.Sequential([keras.Input((), dtype="int32"), table, model])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    batch = tf.random.normal((32, width)), tf.range(32) % 10
-    return model, tf.data.Dataset.from_tensors(batch).repeat(steps)
+    batch = tf.range(32) if frozen_rows else tf.random.normal((32, width)), tf.range(32) % 10
+    return model, tf.data.Dataset.from_tensors(batch).repeat(count)
 
 
 def _hook(folder: str, collections: list[str], board: bool = False, **schedule: Any) -> Any:
@@ -52,12 +57,15 @@ def _callbacks(kind: str, folder: str) -> list[Any]:
         return [keras.callbacks.TensorBoard(folder, write_graph=False)]
     if kind == "idle":
         return [_hook(folder, ["all"], start_step=NEVER)]
+    if kind == "weights":  # At the second of every four steps.
+        due = range(1, 10_000, 4)
+        return [_hook(folder, ["weights", "biases"], save_steps=due, start_step=NEVER)]
     return [] if kind == "bare" else [_hook(folder, [kind], save_interval=1)]
 
 
-def fit(kind: str, folder: str, width: int, steps: int) -> Timing:
+def fit(kind: str, folder: str, width: int, count: int) -> Timing:
     """One epoch under a callback, and the wait for its writer."""
-    (model, batches), callbacks = _job(width, steps), _callbacks(kind, folder)
+    (model, batches), callbacks = _job(width, count), _callbacks(kind, folder)
 
     def work() -> None:
         model.fit(batches, callbacks=callbacks, shuffle=False, verbose=0)
@@ -67,41 +75,31 @@ def fit(kind: str, folder: str, width: int, steps: int) -> Timing:
     return timed(work)
 
 
-def _step_times(model: Any, batches: Any, callbacks: list[Any]) -> list[float]:
+def steps(kind: str, folder: str, width: int, count: int, frozen_rows: int = 0) -> list[float]:
+    """The time of an epoch's steps after the first, which waits for the input pipeline to start."""
     import keras
 
+    (model, batches), callbacks = _job(width, count + 1, frozen_rows), _callbacks(kind, folder)
     ends: list[float] = []
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
     model.fit(batches, callbacks=[*callbacks, clock], shuffle=False, verbose=0)
-    return ends
-
-
-def save_weights(saves: bool, folder: str, width: int) -> list[float]:
-    """The time of a step that saves the weights, and of the next two, which may copy them."""
-    model, batches = _job(width, 6)
-    with _hook(folder, ["weights", "biases"], save_steps=[3] * saves, start_step=NEVER) as hook:
-        ends = _step_times(model, batches, [hook])
-    return [ends[5] - ends[2]]
+    for callback in callbacks:
+        getattr(callback, "flush", lambda: None)()
+    return [ends[-1] - ends[0]]
 
 
 @cache
-def _buffers(width: int) -> tuple[list[Any], list[Any]]:
-    model = _job(width, 6)[0]
-    return model.get_weights(), model.get_weights()
+def _copies(width: int, frozen_rows: int) -> tuple[Any, list[Any], list[Any]]:
+    model = _job(width, 4, frozen_rows)[0]
+    return model, model.get_weights(), model.get_weights()
 
 
-def copy_weights(reused: bool, width: int) -> Timing:
+def copy_weights(reused: bool, width: int, frozen_rows: int) -> Timing:
     """A plain copy: into buffers that exist, or as `get_weights` makes it."""
-    import numpy as np
-
-    targets, sources = _buffers(width)
-    return timed(
-        (lambda: list(map(np.copyto, targets, sources)))
-        if reused
-        else _job(width, 6)[0].get_weights
-    )
+    model, targets, sources = _copies(width, frozen_rows)
+    return timed((lambda: list(map(np.copyto, targets, sources))) if reused else model.get_weights)
 
 
 def histograms(kind: str, folder: str, width: int, epochs: int) -> Timing:
@@ -139,11 +137,11 @@ def _tape_step(hooked: bool, compiled: bool, folder: str) -> Any:
     return tf.function(step) if compiled else step
 
 
-def tape(hooked: bool, compiled: bool, folder: str, steps: int) -> Timing:
+def tape(hooked: bool, compiled: bool, folder: str, count: int) -> Timing:
     """Steps of one's own that save nothing."""
     step, batch = _tape_step(hooked, compiled, folder), next(iter(_job(128, 1)[1]))
-    return timed(lambda: [step(*batch) for _ in range(steps)])
+    return timed(lambda: [step(*batch) for _ in range(count)])
 
 
 if __name__ == "__main__":
-    serve([fit, save_weights, copy_weights, histograms, tape])
+    serve([fit, steps, copy_weights, histograms, tape])

@@ -76,4 +76,4 @@ class TensorFlowHook(BaseHook):
 
 def _is_scalar(value: Any) -> bool:
     shape = getattr(value, "shape", None)
-    return shape is not None and len(shape) == 0
+    return shape is not None and shape == () and getattr(shape, "rank", 0) == 0

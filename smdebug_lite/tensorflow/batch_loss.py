@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 
 from smdebug_lite.tensorflow import values
@@ -20,7 +21,7 @@ _READERS = ("compute_metrics", "get_metrics_result", "metrics")
 def is_stock(model: Any, verb: str) -> bool:
     """Whether Keras' own code makes the logs. A user's could derive others from the total."""
     for name in (f"{verb}_step", f"make_{verb}_function", *_READERS):
-        owner = next(kind for kind in type(model).__mro__ if name in vars(kind))
+        owner = next((kind for kind in type(model).__mro__ if name in vars(kind)), object)
         ours = owner.__module__.partition(".")[0] in ("keras", "tf_keras")
         if not ours or name in vars(model):
             return False
@@ -34,13 +35,13 @@ def run(model: Any, step: Callable[[], Any]) -> tuple[Any, np.ndarray | None]:
     if not count:
         logs = step()
         return logs, values.as_numpy(logs["loss"]) if "loss" in logs else None
-    tracker.total.assign(np.zeros_like(total))
+    _assign(tracker.total, np.zeros_like(total))
     try:
         logs = step()
     finally:
         added, new_count = _read(tracker)
         with np.errstate(all="ignore"):
-            tracker.total.assign(total + added)
+            _assign(tracker.total, total + added)
     with np.errstate(all="ignore"):
         return {**logs, "loss": tracker.result()}, added / (new_count - count)
 
@@ -48,6 +49,14 @@ def run(model: Any, step: Callable[[], Any]) -> tuple[Any, np.ndarray | None]:
 def _tracker(model: Any) -> Any:
     named = (metric for metric in model.metrics if metric.name == "loss")
     return next((metric for metric in named if values.is_a(metric, "Mean")), None)
+
+
+def _assign(variable: Any, value: np.ndarray) -> None:
+    inner = variable.value if isinstance(variable, keras.Variable) else variable
+    if values.is_torch(inner):
+        variable.assign(value)
+    else:
+        inner.assign(value, read_value=False)
 
 
 def _read(tracker: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from functools import partial
 from typing import Any
 
 import keras
@@ -14,7 +13,7 @@ from smdebug_lite.capture.copier import Copier
 from smdebug_lite.core.records import Copy, Deferred, Keep
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.storage.background import Background
-from smdebug_lite.storage.events import SMALL_BYTES, storable
+from smdebug_lite.storage.events import storable
 from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.values import Entries
 
@@ -38,7 +37,9 @@ class TensorFlowCopier(Copier):
             return self._copy_torch(value, keep)
         tf = sys.modules.get("tensorflow")
         if tf is not None and isinstance(value, tf.Variable):
-            return self._copy_variable(value, keep)
+            # The writer could be given this very tensor, but while it is held TensorFlow copies
+            # the variable before an update, into fresh memory. A copy into the ring is cheaper.
+            value = value.value()
         dense = values.plain(value)
         if dense is None:
             raise SMDebugTypeError(f"this {type(value).__name__} has no dense form")
@@ -49,16 +50,6 @@ class TensorFlowCopier(Copier):
                 return "", tuple(dense.shape), None
             dense = _on_host(dense)
         return super().copy(dense, keep)
-
-    def _copy_variable(self, variable: Any, keep: Keep) -> Copy:
-        if not (keep.raw or keep.reductions):
-            return "", tuple(variable.shape), None
-        # What a read returns never changes: while it is held, TensorFlow updates a copy instead.
-        # So if the writer is done before the next update, nothing is copied at all.
-        array = _on_host(variable.read_value())
-        if array.nbytes <= SMALL_BYTES:
-            return super().copy(array, keep)
-        return "", array.shape, Deferred(partial(storable, array), nbytes=array.nbytes)
 
     def _copy_torch(self, tensor: Any, keep: Keep) -> Copy:
         if self._torch_copier is None:

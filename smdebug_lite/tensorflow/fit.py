@@ -16,17 +16,20 @@ from typing import Any
 import keras
 import numpy as np
 
+from smdebug_lite.capture.hook import BaseHook
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.tensorflow import batch_loss, functions, internals, values
+from smdebug_lite.tensorflow.collection import Collection
 from smdebug_lite.tensorflow.executions import Execution, Piece, is_end_of_data, join_predictions
 from smdebug_lite.tensorflow.functions import StepFunctions
 from smdebug_lite.tensorflow.patches import Patches
 from smdebug_lite.tensorflow.steps import TentativeSteps
 from smdebug_lite.tensorflow.taps import BATCH_LOSS, Caught, Taps, may_want
 
+_BACKENDS = ("tensorflow", "torch")
 _MODES = {"train": ModeKeys.TRAIN, "test": ModeKeys.EVAL, "predict": ModeKeys.PREDICT}
 
 
@@ -39,6 +42,7 @@ class FitHook(TentativeSteps):
         self._slot: tuple[dict[str, Any], str] = ({}, "")  # Where Keras looks for its function.
         self._stand_in = self._call
         self._armed = self._in_call = False
+        self._usual: Any = None  # Keras' function, once idle steps can take the short way.
         self._guard = Patches()
         self._batch = 0
         self._logs: Any = None  # Of the latest step.
@@ -50,6 +54,9 @@ class FitHook(TentativeSteps):
         self.mode = _MODES[verb]
         if not self._is_recording() and self._profiler is None:
             return
+        if not values.is_keras_2(model) and keras.backend.backend() not in _BACKENDS:
+            message = "Nothing is recorded: set KERAS_BACKEND to tensorflow or torch."
+            return self._faults.notice("backend", message)
         self._fitted, self._thread, self._logs = model, threading.get_ident(), None
         self._data_may_end = not known_length
         self._forget_names()
@@ -60,8 +67,6 @@ class FitHook(TentativeSteps):
             self._slot = vars(model), f"{verb}_function"
             if values.is_keras_2(model) and verb == "test":
                 self._slot = internals.keras_2_test_function_slot()
-            elif not values.is_keras_2(model) and keras.backend.backend() == "jax":
-                raise internals.Missing("the JAX backend is not supported")
             self._running = self._functions_for(model, verb)
         except Exception as error:
             self._faults.notice(
@@ -70,13 +75,14 @@ class FitHook(TentativeSteps):
 
     def _guard_batch_begin(self, verb: str) -> None:
         """If a later callback raises as a batch begins, the model gets its function back."""
-        if (callbacks := internals.calling_callback_list(self)) is None:
+        callbacks = internals.calling_callback_list(self)
+        if callbacks is None:
             return
         begin = getattr(callbacks, f"on_{verb}_batch_begin")
 
-        def guarded(*args: Any, **kwargs: Any) -> None:
+        def guarded(batch: int, logs: Any = None) -> None:
             try:
-                begin(*args, **kwargs)
+                begin(batch, logs)
             except BaseException:
                 self._end_batches()
                 raise
@@ -99,6 +105,7 @@ class FitHook(TentativeSteps):
     def _end_loop(self) -> None:
         self._end_batches()
         self._guard.remove()
+        self._usual = None
         if self._fitted is not None:
             self._forget_names()
         self._running = self._fitted = None
@@ -106,6 +113,18 @@ class FitHook(TentativeSteps):
             self._profiler.rest()
 
     def _begin_batch(self, batch: int) -> None:
+        holder, key = self._slot
+        # After a step that saved nothing. Each call costs here, with the processor's caches cold.
+        if (
+            self._usual is not None
+            and self._current is None
+            and holder[key] is self._usual
+            and self._requests == Collection.requests
+        ):
+            self._batch = batch
+            BaseHook._begin_step(self)
+            holder[key], self._armed = self._stand_in, True
+            return
         if self._fitted is None:
             return
         if self._armed:
@@ -115,6 +134,7 @@ class FitHook(TentativeSteps):
         if (running := self._running) is not None:
             holder, key = self._slot
             if holder[key] is not running.original:  # A callback has compiled the model anew.
+                self._usual = None
                 if holder[key] is None:
                     return
                 self._running = self._functions_for(running.model, running.verb)
@@ -141,6 +161,25 @@ class FitHook(TentativeSteps):
     def _call(self, data: Any) -> Any:
         running = self._running
         assert running is not None
+        if self._usual is None or self._current is not None or not self._armed:
+            return self._call_in_full(running, data)
+        holder, key = self._slot
+        holder[key], self._armed, self._in_call = self._usual, False, True
+        try:
+            self._logs = running.plain(data)
+        except BaseException as error:
+            if is_end_of_data(error):
+                self._take_step_back()
+            raise
+        finally:
+            self._in_call = False
+            if self._previous is not None or (self._profiler and self._profiler.enabled):
+                self._finish_step()
+        if self._faults.strict:
+            self._faults.raise_if_strict()
+        return self._logs
+
+    def _call_in_full(self, running: StepFunctions, data: Any) -> Any:
         if not self._armed:  # Another hook has our place, and runs an execution in parts.
             self._batch += 1
             self._begin_tentative_step(True)
@@ -162,6 +201,8 @@ class FitHook(TentativeSteps):
             self._in_call = False
         self._logs = result
         self._finish_step()
+        if not running.several:
+            self._usual = running.original
         self._faults.raise_if_strict()
         return result
 
@@ -208,13 +249,14 @@ class FitHook(TentativeSteps):
         caught: Caught = {}
         if running.should_tap(step.plan):
             result, caught = running.run_tapped(piece, step.plan)
-            self._check_gradients(step.plan, caught)
         elif self._can_read_batch_loss(running, step):
             result, loss = batch_loss.run(model, lambda: piece(running.plain))
             caught = {} if loss is None else {(BATCH_LOSS, Keys.METRICS): loss}
         else:
             result = piece(running.plain)
         running.report_failure(step.plan)
+        if running.can_tap:
+            self._check_gradients(step.plan, caught)
         if not built:
             self._forget_names()
         self._save_variables(step)
@@ -236,10 +278,11 @@ class FitHook(TentativeSteps):
         model = self._fitted
         try:
             with self._new_taps(plan) as taps:
-                if may_want(plan):
-                    taps.watch_layers(model, predictions=batch is not None, layers=layers)
-                if batch is not None:
-                    self._watch_step(taps, batch)
+                with self._contained("the tensors inside a step"):
+                    if may_want(plan):
+                        taps.watch_layers(model, predictions=batch is not None, layers=layers)
+                    if batch is not None:
+                        self._watch_step(taps, batch)
                 built = model.built
                 yield taps
         finally:
@@ -258,7 +301,7 @@ class FitHook(TentativeSteps):
 
     def _check_gradients(self, plan: Plan, caught: Caught) -> None:
         due = any(wish.name == Keys.GRADIENTS for wish in plan.wishes)
-        if due and caught and not any(kind == Keys.GRADIENTS for _, kind in caught):
+        if due and not any(kind == Keys.GRADIENTS for _, kind in caught):
             self._faults.notice(
                 "no gradients",
                 "No gradients were seen in train_step. If it uses an optimizer that is not an "

@@ -57,6 +57,11 @@ class StepFunctions:
         self.several = (model.steps_per_execution or 1) > 1
         self._tap, self._faults = tap, faults
 
+    @property
+    def can_tap(self) -> bool:
+        """Whether anything can be had from inside a step."""
+        return True
+
     def execution(self, data: Any) -> Execution:
         """The batches that Keras has passed."""
         return Execution(data)
@@ -117,6 +122,10 @@ class TensorFlowStepFunctions(StepFunctions):
             counting = self._build(self._counting(getattr(model, f"{verb}_step")))
             self.plain, self._counter = (counting, self._counter) if counting else (original, None)
 
+    @property
+    def can_tap(self) -> bool:
+        return self._tapped is not None
+
     def execution(self, data: Any) -> Execution:
         if self._keras_2:
             return Keras2Execution(data, self.model, self.verb)
@@ -131,7 +140,7 @@ class TensorFlowStepFunctions(StepFunctions):
         seen so far. Two functions agree to the bit only if they start from the same of both.
         """
         first, self.ready = not self.ready, True
-        if plan is self._plan or (self._tapped and self._eager):
+        if (self._plan and plan.wishes == self._plan.wishes) or (self._tapped and self._eager):
             return
         self._plan = plan
         if self._failure or not (self._eager or may_want(plan)):

@@ -147,10 +147,17 @@ class Taps(Patches):
 
     def caught(self) -> Caught:
         """Hand over what the plan wants. Several values of one name get `_0`, `_1` and so on."""
+        caught: Caught = {}
+        try:
+            self._collect(caught)
+        except Exception as error:
+            self._faults.report("tensors not saved", "Cannot name a step's tensors", error)
+        return caught
+
+    def _collect(self, caught: Caught) -> None:
         while self._offers:
             self.note_once(*self._offers.pop(0))
         seen, self._seen = self._seen, {}
-        caught: Caught = {}
         for (_, side), (collection, owner, found) in seen.items():
             stem = self._name(owner, side)
             for number, value in enumerate(found if stem else ()):
@@ -161,7 +168,6 @@ class Taps(Patches):
                     else:
                         self._skip_formless(name, value)
         self._warn_of_unreached(seen)
-        return caught
 
     def _watch_layer(self, layer: Any, root: bool = False) -> None:
         if self.has(layer, "call"):

@@ -81,6 +81,7 @@ def as_numpy(value: Any) -> np.ndarray:
     value = value.value if isinstance(value, keras.Variable) else value
     if is_torch(value):
         return keras.ops.convert_to_numpy(value).copy()
+    value = value.value() if is_variable(value) else value  # Half the cost of its `numpy()`.
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 

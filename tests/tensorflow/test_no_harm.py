@@ -165,6 +165,17 @@ def test_a_step_that_cannot_bear_taps_runs_without_them(tmp_path, warned):
     assert read(hook).tensor("out/weights/out/bias:0").steps() == list(range(6))
 
 
+@pytest.mark.parametrize("part", ["taps.Taps.watch_optimizer", "taps.Taps._name", "names.unique"])
+def test_a_failure_of_ours_does_not_reach_an_eager_step(tmp_path, warned, monkeypatch, part):
+    monkeypatch.setattr(f"smdebug_lite.tensorflow.{part}", lambda *_: 1 / 0)
+    model, bare = compiled(run_eagerly=True), compiled(run_eagerly=True)
+    hook = make_hook(tmp_path, strict=False)
+    fit(model, hook), fit(bare, None)
+    assert_same_weights(model, bare)
+    assert "ZeroDivisionError" in warned[0]
+    assert read(hook).tensor("loss").steps() == list(range(6))
+
+
 def test_a_missing_private_name_costs_one_warning(tmp_path, warned, monkeypatch):
     private = internals._private
     monkeypatch.setattr(internals, "_private", lambda owner, name: private(owner, f"{name}_gone"))
