@@ -95,6 +95,8 @@ def echo_finding(finding: Finding) -> None:
     """Print one finding in full."""
     output.echo_paragraph(finding.headline(), fg=_COLOURS.get(finding.status, "green"), bold=True)
     output.echo_paragraph(finding.message, indent=2)
+    for consequence in finding.consequences:
+        output.echo_paragraph(f"Led to {consequence.brief()}", indent=2)
     if finding.advice:
         output.echo_paragraph(f"Try: {finding.advice}", indent=2)
 

@@ -36,7 +36,8 @@ class Finding:
 
     `step` is global. `where` is a tensor, a device or a phase. `evidence` holds the numbers behind
     `message`. `part_of` names the set of rules that was asked for, if this rule came with one.
-    `actions` says what became of each action that the finding set off.
+    `actions` says what became of each action that the finding set off. In the diagnosis, `step`
+    is the training step, and `consequences` are the findings that this one explains.
     """
 
     rule: str
@@ -49,6 +50,7 @@ class Finding:
     evidence: Mapping[str, Any] = field(default_factory=dict)
     part_of: str | None = None
     actions: tuple[Mapping[str, Any], ...] = ()
+    consequences: tuple[Finding, ...] = ()
 
     def __str__(self) -> str:
         return " ".join(filter(None, (f"{self.headline()}.", self.message, self.advice)))
@@ -60,6 +62,11 @@ class Finding:
         worker = f" on {self.worker}" if self.worker not in (None, "worker_0") else ""
         return f"{self.rule}: {self.status}{when}{where}{worker}"
 
+    def brief(self) -> str:
+        """The rule, when and where, and the first sentence of the message."""
+        head = self.headline().replace(f": {self.status}", "", 1)
+        return f"{head}: {self.message.partition('. ')[0].removesuffix('.')}."
+
     def to_dict(self) -> dict[str, Any]:
         """The finding as data that strict JSON can hold."""
         return plain({f.name: getattr(self, f.name) for f in fields(self)})
@@ -69,6 +76,7 @@ class Finding:
         """The inverse of `to_dict`."""
         known = {f.name: content[f.name] for f in fields(cls) if f.name in content}
         known.update(status=Status(known["status"]), actions=tuple(known.get("actions", ())))
+        known["consequences"] = tuple(map(cls.from_dict, known.get("consequences", ())))
         return cls(**known)
 
 
@@ -76,6 +84,8 @@ def plain(value: Any) -> Any:
     """`value` in JSON's own types. NaN and the infinities become "NaN", "Infinity", "-Infinity"."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, Finding):
+        return value.to_dict()
     if isinstance(value, Enum):
         return value.value if isinstance(value, str) else value.name
     if isinstance(value, Mapping):
