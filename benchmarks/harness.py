@@ -98,6 +98,14 @@ def ratio(rows: np.ndarray, baseline: np.ndarray) -> Estimate:
     return estimate(rows[:, 0] / baseline[:, 0])
 
 
+def ratio_of_totals(rows: np.ndarray, baseline: np.ndarray) -> Estimate:
+    """All wall time against the baseline's, for a cost that falls on a few rounds."""
+    picks = np.random.default_rng(0).integers(len(rows), size=(2000, len(rows)))
+    ours, theirs = rows[:, 0], baseline[:, 0]
+    low, high = np.percentile(ours[picks].sum(1) / theirs[picks].sum(1), [2.5, 97.5])
+    return Estimate(float(ours.sum() / theirs.sum()), float(low), float(high))
+
+
 def report(label: str, *figures: str) -> None:
     """Print one line of results."""
     print(f"  {label:<44}{'   '.join(figures)}", flush=True)

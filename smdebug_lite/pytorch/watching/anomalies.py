@@ -62,7 +62,9 @@ class Anomalies:
                 self._held = self._investigate(record, Investigation.of_loss)
             elif self._bad_losses == _SCALED_LOSSES:
                 self._report(self._held)
-        elif record.has_norms_now() and record.gradient_norm() == math.inf:
+            return
+        self._bad_losses, self._held = 0, None
+        if record.has_norms_now() and record.gradient_norm() == math.inf:
             counts = not record.scaled or self._skips == _SCALED_GRADIENTS
             if counts and self._recovered and self._has_bad_gradient():
                 record.examined = True
@@ -106,10 +108,8 @@ class Anomalies:
     def step_read(self, record: StepRecord, loss: float, gradient_norm: float) -> None:
         """All of a step's readings have arrived."""
         self._skips = self._skips + 1 if value_of(record.skipped) else 0
-        if math.isfinite(loss):
-            self._bad_losses, self._held = 0, None
-            if gradient_norm != math.inf and record.at.mode_step > self._bad_step:
-                self._recovered = True
+        if math.isfinite(loss) and gradient_norm != math.inf:
+            self._recovered |= record.at.mode_step > self._bad_step
         self.look_for_spike(record, before_update=False)
 
     def _has_bad_gradient(self) -> bool:

@@ -76,14 +76,14 @@ class PhaseClock:
         self.phase, self._since = RECORDER, now
         return (since + EPOCH_OFFSET_NS) // 1000, (now + EPOCH_OFFSET_NS) // 1000
 
-    def resume(self, phase: int) -> None:
+    def resume(self, phase: int, within_step: bool = False) -> None:
         """Let the job go on in this phase."""
         if self.device is not None:
             self._mark(RECORDER)
         now, flight = perf_counter_ns(), self._flight
         self.times.host_ns[RECORDER] += now - self._since
         self.phase, self._since = phase, now
-        flight.phase = _NAMES[phase]
+        flight.phase = _NAMES[OTHER if phase == GAP and within_step else phase]
         flight.beats += 1
 
     def loader_begins(self) -> tuple[str, int]:

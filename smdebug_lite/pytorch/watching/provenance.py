@@ -83,6 +83,8 @@ class Provenance(TorchDispatchMode):
     def _blame(
         self, name: str, kind: str, asked: bool, causes: list[Cause], inputs: list[Tensor]
     ) -> Cause:
+        # The job's own pass has spoiled buffers such as running means, so they are suspected last.
+        causes = [c for c in causes if c.source != STATE or c.deliberate] or causes
         if accident := next((cause for cause in causes if not cause.deliberate), None):
             return accident
         if causes and kind != "NaN":

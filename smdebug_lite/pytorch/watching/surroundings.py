@@ -73,16 +73,16 @@ class LoaderTimer:
 
 
 class ScaledLoss:
-    """Remembers the scale that GradScaler last multiplied a loss by."""
+    """Remembers the loss that GradScaler was last given, whose scaled form may overflow."""
 
     def __init__(self) -> None:
-        self._scale: Tensor | None = None
+        self._last: tuple[Tensor | None, Tensor | None] = None, None
         self._patch = Patch(GradScaler, "scale", self._noting)
 
-    def take(self) -> Tensor | None:
-        """The scale of the loss that is about to go backward, if it has one."""
-        scale, self._scale = self._scale, None
-        return scale
+    def take(self) -> tuple[Tensor | None, Tensor | None]:
+        """The scale and the plain loss, if the one that is about to go backward is scaled."""
+        last, self._last = self._last, (None, None)
+        return last
 
     def remove(self) -> None:
         """Stop listening."""
@@ -92,8 +92,9 @@ class ScaledLoss:
         @wraps(scale)
         def noting(scaler: GradScaler, outputs: Any) -> Any:
             scaled = scale(scaler, outputs)
-            if not is_compiling():
-                self._scale = getattr(scaler, "_scale", None) if scaler.is_enabled() else None
+            if not is_compiling() and scaler.is_enabled():
+                is_loss = isinstance(outputs, Tensor) and outputs.numel() == 1
+                self._last = scaler._scale, outputs.detach().reshape(()) if is_loss else None
             return scaled
 
         return noting

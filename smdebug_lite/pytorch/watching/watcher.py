@@ -232,15 +232,16 @@ class Watcher(Watching, Hook):
             return
         self._open_call = None
         self._clock.pause()
-        record, scale, loss = self._training_step(), self._scaled.take(), None
+        record, (scale, unscaled), loss = self._training_step(), self._scaled.take(), None
         if len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
             loss = roots[0].detach() if not roots[0].ndim else roots[0].detach().reshape(())
-            loss = loss if scale is None else loss / scale.reshape(()).to(loss.device)
+            loss = loss if unscaled is None else unscaled
             if self._selection:
                 self._on_value(_LOSS_PREFIX, [loss])
         afresh, self._afresh = self._afresh, False
         # A closure's further evaluations belong to the same update, and add nothing to its loss.
-        self._measuring.backward_begins(record, None if self._updating else loss, scale, afresh)
+        if not self._updating:
+            self._measuring.backward_begins(record, loss, scale, afresh)
         if record.passes == _PASSES_WITHOUT_UPDATE and self._flight and not self._flight.steps_seen:
             self._faults.notice("no step", f"No training step is seen. {self._no_step_advice}")
         self._clock.resume(clock.BACKWARD)
@@ -252,8 +253,9 @@ class Watcher(Watching, Hook):
             self._flight.note_error(error)
             return
         self._span("Backward", self._entries.last_name, self._clock.pause())
-        self._measuring.backward_ended(record)
-        self._clock.resume(clock.OPTIMIZER if self._updating else clock.GAP)
+        if not self._updating:
+            self._measuring.backward_ended(record)
+        self._clock.resume(clock.OPTIMIZER if self._updating else clock.GAP, within_step=True)
 
     def _on_update(self, optimizer: Optimizer, skipped: bool) -> None:
         if not self._is_mine():

@@ -1,0 +1,88 @@
+"""What `watch` costs with its defaults, beside other tools that look for NaNs and log gradients."""
+
+from __future__ import annotations
+
+import importlib.util
+from contextlib import ExitStack
+
+from benchmarks.harness import (
+    Remote,
+    Settings,
+    estimate,
+    interleave,
+    ratio,
+    ratio_of_totals,
+    report,
+)
+
+WORKLOADS = "benchmarks.watch_workloads"
+PEERS = ("detect_anomaly", "DebugUnderflowOverflow", "wandb.watch, every step")
+
+
+def _cost(
+    settings: Settings, job: str, warm_up: int, steps: int, rounds: int, target: float
+) -> None:
+    """Each contender trains on in its own process, `steps` at a turn."""
+    with ExitStack() as stack:
+        jobs = {
+            name: stack.enter_context(Remote(WORKLOADS)) for name in ("bare", "control", "watch")
+        }
+        for name, process in jobs.items():
+            process.call("set_up", job, name, settings.folder)
+            process.call("run", warm_up if name == "watch" else min(warm_up, 2 * steps))
+        turns = {name: process.turn("run", steps) for name, process in jobs.items()}
+        rows = interleave(turns, settings.rounds(rounds), warm_up=0)
+        facts = jobs["watch"].call("finish", warm_up)
+    cost = ratio_of_totals(rows["watch"], rows["bare"])  # A median would miss the sampled steps.
+    report("bare step", estimate(rows["bare"][:, 0] / steps).show("ms", 2, 1e3))
+    report("control", ratio_of_totals(rows["control"], rows["bare"]).show())
+    report("watch", cost.show(), cost.at_most(target))
+    report("by the recorder's own clock", f"{facts['self-timed']:.4f} x")
+    background = rows["watch"][:, 1].sum() / rows["watch"][:, 0].sum()
+    report("background CPU", f"{background:.2%} of a core", f"close {facts['close']:.2f} s")
+    sampled = (
+        f"{name} {facts[name]}" for name in ("gradient norm", "layers' norms", "activations")
+    )
+    report(f"samples in {facts['steps']} steps after step {warm_up}", ", ".join(sampled))
+
+
+def watch_small(settings: Settings) -> None:
+    """An MLP with a step of about 2 ms."""
+    _cost(settings, "mlp", warm_up=2048, steps=512, rounds=20, target=1.05)
+
+
+def watch_resnet18(settings: Settings) -> None:
+    """ResNet-18 on 8 images of 224 x 224."""
+    _cost(settings, "resnet18", warm_up=4, steps=1, rounds=32, target=1.01)
+
+
+def watch_distilgpt2(settings: Settings) -> None:
+    """distilgpt2 on 4 x 128 tokens."""
+    _cost(settings, "distilgpt2", warm_up=4, steps=1, rounds=16, target=1.01)
+
+
+def watch_peers(settings: Settings) -> None:
+    """Other tools against the bare step. wandb is offline, and left out unless it is installed."""
+    peers = PEERS if importlib.util.find_spec("wandb") else PEERS[:-1]
+    for job, steps in (("mlp", 50), ("resnet18", 1), ("distilgpt2", 1)):
+        with ExitStack() as stack:
+            jobs = {name: stack.enter_context(Remote(WORKLOADS)) for name in ("bare", *peers)}
+            for name, process in jobs.items():
+                process.call("set_up", job, name, settings.folder)
+            turns = {name: process.turn("run", steps) for name, process in jobs.items()}
+            rows = interleave(turns, settings.rounds(3))
+        for name in peers:
+            report(f"{job}: {name}", ratio(rows[name], rows["bare"]).show(digits=2))
+
+
+def watch_memory(settings: Settings) -> None:
+    """Memory and disk over 100,000 steps of a tiny MLP."""
+    with Remote(WORKLOADS) as process:
+        process.call("set_up", "tiny", "watch", settings.folder)
+        mebibytes = process.call("memory", 100_000, 10)
+        facts = process.call("finish", 0)
+    report("resident after each 10,000 steps", f"{', '.join(map(str, mebibytes))} MiB")
+    report("disk", f"vitals {facts['vitals bytes'] / 1e6:.1f} MB of {facts['bytes'] / 1e6:.1f} MB")
+
+
+BENCHMARKS = [watch_small, watch_resnet18, watch_distilgpt2, watch_peers, watch_memory]
