@@ -8,15 +8,17 @@ import shutil
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 
 from benchmarks.harness import (
+    Estimate,
     Remote,
     Settings,
     Timing,
@@ -31,6 +33,10 @@ from benchmarks.harness import (
 HERE = "benchmarks.profiler"
 STEP_S = 0.020
 TURN_STEPS = 25  # As long as the writer's period, so that each turn holds one write.
+# Otherwise glibc returns memory and faults it in again, by chance, for up to 10% of a turn.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+
+_attached = ExitStack()
 
 
 @cache
@@ -47,7 +53,7 @@ def _job(workload: str) -> Any:
         job.model, job.batch = torch.nn.Sequential(*layers), torch.randn(512, 256)
         job.optimizer = torch.optim.SGD(job.model.parameters(), lr=1e-3)
         for _ in range(3):
-            step_s = timed(lambda: job.run(10)).wall / 10
+            step_s = min(timed(lambda: job.run(1)).wall for _ in range(10))
             job.batch = torch.randn(round(len(job.batch) * STEP_S / step_s), 256)
     return job
 
@@ -66,15 +72,25 @@ def _profiling(folder: str, job: Any, **parameters: Any) -> Iterator[Any]:
         yield hook
 
 
-def steps(folder: str | None) -> Timing:
-    """Steps of a job that is under way."""
+def batch_rows(rows: int | None = None) -> int:
+    """The size of the 20 ms job's batch, after setting it if one is given."""
     job = _job("20 ms")
-    if folder is None:
-        job.run(3)
-        return timed(lambda: job.run(TURN_STEPS))
-    with _profiling(folder, job):
-        job.run(3)
-        return timed(lambda: job.run(TURN_STEPS))
+    if rows is not None:
+        job.batch = job.batch.new_empty(rows, 256).normal_()
+    return len(job.batch)
+
+
+def attach(folder: str | None) -> None:
+    """Profile the 20 ms job from now on; with None, no longer."""
+    _attached.close()
+    if folder is not None:
+        _attached.enter_context(_profiling(folder, _job("20 ms")))
+    _job("20 ms").run(2)
+
+
+def steps(count: int) -> Timing:
+    """Steps of that job."""
+    return timed(lambda: _job("20 ms").run(count))
 
 
 def start_and_close(folder: str) -> Timing:
@@ -143,25 +159,45 @@ def endless_window(folder: str) -> list[float]:
         return [longest_s, process.memory_info().rss - rss]
 
 
-def _step_cost(settings: Settings, one_core: bool) -> None:
-    with Remote(HERE, one_core=one_core) as remote:
-        folders = {"bare": None, "control": None, "ours": settings.folder}
-        turns = {name: remote.turn("steps", folder) for name, folder in folders.items()}
-        rows = interleave(turns, settings.rounds(55))
-    cost, control = ratio(rows["ours"], rows["bare"]), ratio(rows["control"], rows["bare"])
-    label = f"{np.median(rows['bare'][:, 0]) / TURN_STEPS * 1e3:.1f} ms a step"
-    report(label, cost.show(), f"control {control.show()}", cost.at_most(1.01))
-    report("background CPU", estimate(rows["ours"][:, 1] / rows["ours"][:, 0]).show("%", 2, 100))
+def _report_cost(cost: Estimate, control: Estimate, step_s: float) -> None:
+    figures = cost.show(), f"control {control.show()}", cost.at_most(1.01)
+    report(f"{step_s * 1e3:.1f} ms a step", *figures)
 
 
 def profiler_steps(settings: Settings) -> None:
     """Step time with the timeline and the sampler at 100 ms, against the bare loop."""
-    _step_cost(settings, one_core=False)
+    with patch.dict(os.environ, STEADY_HEAP), Remote(HERE) as one, Remote(HERE) as other:
+        other.call("batch_rows", one.call("batch_rows"))
+
+        def duel(folder: str | None) -> np.ndarray:
+            """A machine's speed drifts within a turn, so two processes alternate step by step."""
+            seconds = np.zeros(2)
+            for folders, roles in (((folder, None), [0, 1]), ((None, folder), [1, 0])):
+                one.call("attach", folders[0])
+                other.call("attach", folders[1])
+                for _ in range(TURN_STEPS):
+                    seconds[roles] += [side.call("steps", 1)[0] for side in (one, other)]
+            return seconds
+
+        turns = {"ours": partial(duel, settings.folder), "control": partial(duel, None)}
+        rows = interleave(turns, settings.rounds(20))
+    cost, control = (estimate(rows[name][:, 0] / rows[name][:, 1]) for name in turns)
+    _report_cost(cost, control, float(np.median(rows["control"])) / TURN_STEPS / 2)
 
 
 def profiler_one_core(settings: Settings) -> None:
     """The same, with the job and our threads pinned to one core."""
-    _step_cost(settings, one_core=True)
+    with patch.dict(os.environ, STEADY_HEAP), Remote(HERE, one_core=True) as remote:
+
+        def turn(folder: str | None) -> Any:
+            remote.call("attach", folder)
+            return remote.call("steps", TURN_STEPS)
+
+        folders = {"bare": None, "control": None, "ours": settings.folder}
+        turns = {name: partial(turn, folder) for name, folder in folders.items()}
+        rows = interleave(turns, settings.rounds(55))
+    cost, control = (ratio(rows[name], rows["bare"]) for name in ("ours", "control"))
+    _report_cost(cost, control, float(np.median(rows["bare"][:, 0])) / TURN_STEPS)
 
 
 def profiler_parts(settings: Settings) -> None:
@@ -202,4 +238,6 @@ def profiler_windows(settings: Settings) -> None:
 BENCHMARKS = [profiler_steps, profiler_one_core, profiler_parts, profiler_windows]
 
 if __name__ == "__main__":
-    serve([steps, start_and_close, thread_shares, spans, window, endless_window])
+    serve(
+        [batch_rows, attach, steps, start_and_close, thread_shares, spans, window, endless_window]
+    )
