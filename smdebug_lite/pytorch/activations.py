@@ -61,9 +61,10 @@ class Activations:
             self.leave_graph()
         if selection is self._selection:
             return
-        for part in (*self._attached.values(), *self._around_graphs):
-            part.remove()
-        self._selection, self._attached, self._around_graphs = selection, {}, []
+        self.untap()
+        for around in self._around_graphs:
+            around.remove()
+        self._selection, self._around_graphs = selection, []
         for reference, taps in selection.graphs if selection else ():
             if (graph := reference()) is not None:
                 enter = partial(self._enter_graph, taps)

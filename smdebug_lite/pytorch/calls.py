@@ -56,8 +56,10 @@ class ModelCalls:
 
     def remove(self) -> None:
         """Leave the model as it was."""
-        for part in (self._lasting, self._for_return, *self._around.values()):
-            part.remove()
+        self._lasting.remove()
+        self._for_return.remove()
+        for around in self._around.values():
+            around.remove()
 
     def _called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._in_wrapper:  # The wrapper is running the model uncompiled, and has reported it.

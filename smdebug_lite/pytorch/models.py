@@ -136,7 +136,8 @@ class Models:
 
     def walk(self) -> list[Part]:
         """Every module of every model."""
-        parts, taken = [], set()
+        parts: list[Part] = []
+        taken: set[str] = set()
         for label, root in self._roots.items():
             model = root()
             own: list[Part] = []

@@ -31,7 +31,7 @@ _HISTORY_STEPS = 32
 _PROFILED_STEPS = 3
 _LIMITS = {"profile": 3, "stall": 10, "out_of_memory": 10}
 _STALL_FACTOR = 20
-_MEMORY_SECONDS = 0.02
+_MEMORY_SECONDS = 0.1
 _OUT_OF_MEMORY_TYPES = ("OutOfMemoryError", "ResourceExhaustedError", "MemoryError")
 
 
@@ -87,7 +87,7 @@ class Flight:
         self._stall_watch = StallWatch(lambda: self.beats, self._stall_limit, self._stalled)
 
     def memory_bytes(self) -> int:
-        """The process's resident memory, as of at most 20 ms ago."""
+        """The process's resident memory, as of at most 0.1 s ago."""
         if (now := time.monotonic()) - self._memory_at >= _MEMORY_SECONDS:
             self._memory, self._memory_at = self._process.memory_info().rss, now
         return self._memory

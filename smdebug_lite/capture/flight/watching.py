@@ -74,9 +74,8 @@ class Watching(BaseHook):
         super()._start(resume, max_buffer_bytes)
         if self.dry_run or self._foreign:
             return
-        log = self._recorder and FlightLog(
-            self._recorder, self.tensorboard_dir, self._save_data, self._max_capture_bytes
-        )
+        options = self.tensorboard_dir, self._save_data, self._max_capture_bytes
+        log = FlightLog(self._recorder, *options) if self._recorder else None
         self._flight = Flight(
             log, self._profiler, self._listener, self._overhead_budget, self._stall_seconds
         )

@@ -24,7 +24,7 @@ _MAX_EVENTS = 2000
 class Times:
     """The phases of a stretch of the job."""
 
-    host_ns: list[int] = field(default_factory=lambda: [0] * 7)
+    host_ns: list[int] = field(default_factory=([0] * 7).copy)
     loader_ns: int = 0
     # Each phase with the events at its start and end.
     events: list[tuple[int, Any, Any]] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Times:
 
     def seconds(self) -> list[float]:
         """The time in each phase."""
-        seconds = [ns / 1e9 for ns in self.host_ns]
+        seconds = [ns * 1e-9 for ns in self.host_ns]
         if 0 < len(self.events) < _MAX_EVENTS:
             self.events[-1][2].synchronize()
             seconds = [0.0] * 7

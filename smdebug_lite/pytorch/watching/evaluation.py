@@ -38,7 +38,7 @@ class LossListener:
 
     def listen(self, output: Any) -> None:
         """A model has returned this."""
-        own = output.get("loss") if isinstance(output, dict) else output
+        own: Any = output.get("loss") if isinstance(output, dict) else output
         if is_loss(own):
             self._on_loss(own)
             return

@@ -77,7 +77,8 @@ class Inventory:
         if known is None or known.groups != groups:
             held = set(map(id, parameters_of(optimizer)))
             places = frozenset(n for n, p in enumerate(self.parameters()) if id(p) in held)
-            known = self._holders[optimizer] = Holder(places, groups, known and known.number)
+            number = known.number if known else None
+            known = self._holders[optimizer] = Holder(places, groups, number)
         return known
 
     def number(self, holder: Holder) -> int:

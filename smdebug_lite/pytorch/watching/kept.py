@@ -51,15 +51,18 @@ class KeptCalls:
         self, name: str, module: weakref.ref[nn.Module], args: Any, kwargs: Any, gpu: Any
     ) -> None:
         """Keep a call that is about to run. `gpu` is the device whose random state counts too."""
-        tensors = tensors_in((args, kwargs) if kwargs else args)
-        if any(tensor.requires_grad for tensor in tensors):  # Keep no graph alive.
+        tensors, versions, in_graph = tensors_in((args, kwargs) if kwargs else args), [], False
+        for tensor in tensors:
+            versions.append(_version(tensor))
+            in_graph |= tensor.requires_grad
+        if in_graph:  # Keep no graph alive.
             args, kwargs = _pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs))
             tensors = tensors_in((args, kwargs))
         kind, autocast = "cuda" if gpu else "cpu", None
         if torch.is_autocast_enabled(kind):
             autocast = kind, torch.get_autocast_dtype(kind)
         on_device = gpu and (gpu, torch.cuda.get_rng_state(gpu))
-        versions, state = [_version(tensor) for tensor in tensors], torch.get_rng_state()
+        state = torch.default_generator.get_state()
         calls = self.calls
         calls.append(
             KeptCall(name, module, args, kwargs, tensors, versions, state, on_device, autocast)

@@ -94,16 +94,15 @@ class Measuring:
     ) -> None:
         """`loss` is unscaled. `afresh`: the earlier passes were for some other model's update."""
         self.stop_probing()
-        gradients = {n: self.inventory.parameter(p).grad for n, p in self._witnesses.items()}
+        left = {}
+        for number, place in self._witnesses.items():
+            if (gradient := self.inventory.parameter(place).grad) is not None:
+                left[number] = gradient
         # Gradients that are cleared within a step went unused, and their loss with them.
-        if afresh or (record.passes and gradients and all(g is None for g in gradients.values())):
-            record.losses, record.passes, record.examined = [], 0, False
-        if not record.passes:
-            record.stale = {
-                number: self._reader.read(gradient.any())
-                for number, gradient in gradients.items()
-                if gradient is not None
-            }
+        if afresh or (record.passes and self._witnesses and not left):
+            record.losses, record.passes, record.examined, record.stale = [], 0, False, {}
+        if left and not record.passes:
+            record.stale = {number: self._reader.read(g.any()) for number, g in left.items()}
         record.passes += 1
         record.scaled, self._scale, record.norms = scale is not None, scale, None
         if loss is not None and len(record.losses) < _MAX_LOSSES:
@@ -118,11 +117,13 @@ class Measuring:
             self._measure_gradients(record, self._scale)
         elif now and not record.scaled:
             # A NaN flows back to the first layer, so one small gradient there shows most of them.
-            gradients = (self.inventory.parameter(p).grad for p in self._witnesses.values())
-            sums = [g.sum().item() for g in gradients if g is not None]
-            record.looked_finite = bool(sums) and all(s - s == 0 for s in sums)
-            if sums and not record.looked_finite:
-                self._measure_gradients(record, None)
+            for place in self._witnesses.values():
+                if (gradient := self.inventory.parameter(place).grad) is not None:
+                    total = sum(gradient.tolist()) if _is_short(gradient) else gradient.sum().item()
+                    record.looked_finite = total - total == 0
+                    if not record.looked_finite:
+                        self._measure_gradients(record, None)
+                        break
         if now and not record.scaled:
             self.anomalies.examine(record)
 
@@ -138,7 +139,8 @@ class Measuring:
         number = record.optimizer = self.inventory.number(holder)
         self._turns = min(_MAX_TURNS, max(self._turns, number + 1))
         self._passes_expected = record.passes
-        rates = [group.get("lr") for group in optimizer.param_groups]
+        groups: Any = optimizer.param_groups
+        rates = [groups[0].get("lr")] if len(groups) == 1 else [g.get("lr") for g in groups]
         if isinstance(rates[0], Tensor):
             record.learning_rate = self._reader.read(rates[0].reshape(()))
         elif None not in rates:
@@ -189,6 +191,7 @@ class Measuring:
     def write(self, wait: bool) -> None:
         """Hand over what has arrived; with `wait`, everything."""
         late, evaluations = self._late, self._evaluations
+        wait = wait or not (self._reader.ever_late or self._clock.device)
         while late and (wait or len(late) > _MAX_LATE_STEPS or late[0].is_ready()):
             self._write(late.popleft())
         while evaluations and (wait or is_ready(evaluations[0][2])):
@@ -214,21 +217,21 @@ class Measuring:
             for place, g in gradients
             if g is not None and not g.is_sparse and is_measurable(g)
         ]
-        small = [entry for entry in dense if entry[0] <= 1 << 12]
-        if dense:
-            self._witnesses[number] = (small[0] if small else min(dense))[1]
+        if dense:  # The smaller of the first layer's two, unless both are large.
+            first = min(dense[:2])
+            self._witnesses[number] = (first if first[0] <= 1 << 14 else min(dense))[1]
 
     def _write(self, record: StepRecord) -> None:
         flight, at, time_us = self._flight, record.at, record.time_us
         loss, norm = record.loss(), record.gradient_norm()
         seconds = record.times.seconds() if record.times else [math.nan] * 7
         number = record.optimizer or 0
-        vitals = StepVitals._make(
-            (
-                *(loss, bool(record.losses), value_of(record.learning_rate), norm),
-                *(sum(seconds), *seconds, *record.memory),
-                *(number, value_of(record.skipped), value_of(record.stale.get(number, 0))),
-            )
+        rate, skipped, stale = record.learning_rate, record.skipped, record.stale.get(number, 0)
+        if self._reader.ever_late:
+            rate, skipped, stale = value_of(rate), value_of(skipped), value_of(stale)
+        head = loss, bool(record.losses), rate, norm, sum(seconds)
+        vitals = tuple.__new__(
+            StepVitals, (*head, *seconds, *record.memory, number, skipped, stale)
         )
         if record.update and record.layout is self.inventory.layout:
             norms = record.norms.by_place() if record.norms else {}
@@ -239,3 +242,8 @@ class Measuring:
         record.update = record.activations = record.times = None
         self.anomalies.step_read(record, loss, norm)
         flight.add_step(at, time_us, vitals)
+
+
+def _is_short(tensor: Tensor) -> bool:
+    """Whether Python adds it up faster than a torch operation starts."""
+    return tensor.ndim == 1 and tensor.numel() <= 256

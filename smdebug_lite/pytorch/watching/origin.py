@@ -177,7 +177,7 @@ class Investigation:
 
     def _in_batch(self, name: str, kind: str, batch: dict[str, Tensor]) -> Origin:
         message = f"The batch holds {kind}, in {name}."
-        evidence = {"tensor": name, "value": kind}
+        evidence: dict[str, Any] = {"tensor": name, "value": kind}
         if (tensor := batch.get(f"batch/{name}")) is not None and tensor.ndim:
             rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
             message = f"The batch holds {kind}, in row {rows[0]} of {name}." if rows else message

@@ -96,7 +96,9 @@ class UpdateProbe:
         self._places = [n for n, p in enumerate(parameters) if is_measurable(p) and p.numel()]
         weights = [parameters[place].detach() for place in self._places]
         self._shares = [1 / _stride(weight) for weight in weights]
-        self._weights = self._updates = self._sampled_gradients = []
+        self._weights: Any = []
+        self._updates: Any = []
+        self._sampled_gradients: Any = []
         self._before: list[Tensor] = []
         if weights:
             with unobserved():

@@ -46,12 +46,14 @@ class Reader:
 
     def __init__(self) -> None:
         self.step = 0
+        self.ever_late = False  # Until it is, every reading is a plain value.
         self.forced = bool(os.environ.get(environment.LATE_READS))
 
     def read(self, tensor: Tensor) -> Any:
         """A number, a list, or a Late."""
         if tensor.is_cpu and not self.forced:
             return tensor.tolist()
+        self.ever_late = True
         return Late(tensor.detach(), self)
 
 

@@ -45,7 +45,10 @@ class StepRecord:
 
     def loss(self) -> float:
         """The sum over the step's backward passes. Waits for it."""
-        return sum(map(value_of, self.losses)) if self.losses else math.nan
+        losses = self.losses
+        if len(losses) == 1 and type(losses[0]) is float:
+            return losses[0]
+        return sum(map(value_of, losses)) if losses else math.nan
 
     def gradient_norm(self) -> float:
         """The global norm of what the step's optimizers hold. Waits for it."""

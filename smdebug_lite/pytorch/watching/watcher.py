@@ -19,6 +19,7 @@ from smdebug_lite.capture.flight.watching import Watching
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.backward import BackwardWatch
+from smdebug_lite.pytorch.collection import Collection
 from smdebug_lite.pytorch.hook import Hook
 from smdebug_lite.pytorch.internals import in_reentrant_checkpoint
 from smdebug_lite.pytorch.models import OUTPUT
@@ -135,7 +136,8 @@ class Watcher(Watching, Hook):
 
     def _begin_in(self, mode: ModeKeys) -> None:
         self.mode = mode
-        self._prepare_collections()
+        if self._module_requests != Collection.requests or self._counter.at is None:
+            self._prepare_collections()
         self._begin(True)
 
     def _may_evaluate(self) -> bool:
@@ -210,7 +212,8 @@ class Watcher(Watching, Hook):
         if trains:
             self._span("Forward", entry.name, times)
         if entry.label:
-            super()._on_return(entry.label, output)
+            if self._left_graph:
+                super()._on_return(entry.label, output)
             self._measuring.stop_probing()
         self._clock.resume(clock.OTHER)
         module = None if trains or entry.kind == BYSTANDER else entry.module()
