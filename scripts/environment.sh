@@ -20,3 +20,9 @@ environment() {
     "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
     touch "$stamp"
 }
+
+test_environment() {
+    environment .venv "$TORCH" --editable ".[dev]"
+    # Keras 2. With its dependencies it would put a second TensorFlow beside tensorflow-cpu.
+    environment .venv --no-deps tf-keras
+}

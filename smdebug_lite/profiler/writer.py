@@ -47,7 +47,7 @@ class Writer:
         tensorboard_dir: str | None,
         always: bool = False,
     ) -> None:
-        self._without_file = ProfilerConfig() if always else None
+        self._without_file = ProfilerConfig(interval_ms=1000) if always else None
         self._inbox, self._faults, self._on_config = inbox, faults, on_config
         self._run_dir, self._rank = run_dir, rank
         self._working_dir = os.path.abspath("")  # The script may change it later.
