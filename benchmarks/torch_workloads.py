@@ -16,7 +16,6 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.harness import Timing, serve, timed
 
@@ -125,6 +124,12 @@ def summary_writer(folder: str) -> Timing:
     return timed(work)
 
 
+def _before_updates(callback: Callable[..., None]) -> Any:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook  # Not in torch 1.12.
+
+    return register_optimizer_step_pre_hook(callback)
+
+
 class Stopwatch:
     """Sums the time spent in a hook's callbacks on a model and its optimizer.
 
@@ -136,7 +141,7 @@ class Stopwatch:
         self._handles = [
             model.register_forward_pre_hook(self.start, prepend=True),
             model.register_forward_pre_hook(self.stop),
-            register_optimizer_step_pre_hook(self.stop),
+            _before_updates(self.stop),
         ]
 
     def start(self, *args: Any) -> None:
@@ -173,7 +178,7 @@ def stall(how: str, folder: str) -> tuple[float, float]:
         hook = _hook(how, folder, job.model, every, include_collections=PARAMETERS)
     elif how == "copy":
         job.model.register_forward_pre_hook(lambda *_: copy(gradients=False))
-        handle = register_optimizer_step_pre_hook(lambda *_: copy(gradients=True))
+        handle = _before_updates(lambda *_: copy(gradients=True))
     watch = Stopwatch(job.model)
     for step in range(steps):
         saved_steps += timed(lambda: job.run(1, watch.start)).wall * (step % every == 0)
