@@ -1,9 +1,11 @@
 """A flight recorder for model training, with smdebug's API and files.
 
-Record with `smdebug_lite.pytorch.Hook`; read with `smdebug_lite.trials.create_trial`.
+Record with `smdebug_lite.watch` or `smdebug_lite.pytorch.Hook`; read with
+`smdebug_lite.trials.create_trial`.
 """
 
 from smdebug_lite import aliases
+from smdebug_lite.auto import watch
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.modes import ModeKeys as modes
 from smdebug_lite.core.reduction_config import ReductionConfig
@@ -19,4 +21,5 @@ __all__ = [
     "SaveConfigMode",
     "__version__",
     "modes",
+    "watch",
 ]

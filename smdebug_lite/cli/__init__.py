@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from smdebug_lite.cli import check, ls, rules, show, timeline
+from smdebug_lite.cli import check, ls, rules, run, show, timeline
 from smdebug_lite.cli.output import echo_json, safe
 from smdebug_lite.core.version import VERSION
 from smdebug_lite.exceptions import SMDebugError
@@ -19,9 +19,17 @@ __all__ = ["main"]
 _FAILED = 2
 _INTERRUPTED = 130
 
+# The library's errors advise calls. These are the commands that do the same.
+_AS_COMMANDS = {
+    "trial.tensor_names()": "ls",
+    "trial.workers()": "ls --json",
+    "create_trial(path, wait=60)": "check --follow",
+    "create_trial(path, profiler=True)": "timeline",
+}
+
 
 @click.group(
-    commands=[check.check, ls.ls, rules.rules, show.show, timeline.timeline],
+    commands=[check.check, ls.ls, rules.rules, run.run, show.show, timeline.timeline],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, message="%(prog)s %(version)s")
@@ -43,10 +51,12 @@ def main(args: Sequence[str] | None = None) -> int:
         error.show()
     except (SMDebugError, OSError) as error:
         message = str(error)
+        for call, command in _AS_COMMANDS.items():
+            message = message.replace(call, f"`smdebug-lite {command}`")
         click.echo(f"Error: {safe(message)}", err=True)
     except Exception as error:
         message = f"{type(error).__name__}: {error}"
         traceback.print_exc()
-    if "--json" in args:
+    if "--json" in args and args[0] != "run":  # There, it is the script's.
         echo_json({**({"findings": []} if args[0] == "check" else {}), "error": message})
     return _FAILED

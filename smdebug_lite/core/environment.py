@@ -20,7 +20,7 @@ METRICS_DIRECTORY = "SAGEMAKER_METRICS_DIRECTORY"
 # Set by SageMaker. Its default /opt/ml output paths are used only then.
 TRAINING_JOB_NAME = "TRAINING_JOB_NAME"
 
-# "false" makes `get_hook` return None.
+# "false" makes `get_hook` return None, and `watch` and `run` record nothing.
 USE_SMDEBUG = "USE_SMDEBUG"
 
 # debug, info (the default), warning, error, critical or off.
@@ -43,6 +43,9 @@ AWS_REGION = "AWS_REGION"
 
 # Any value makes `watch` read a CPU's values two steps late, as it must a GPU's. For tests.
 LATE_READS = "SMDEBUG_LATE_READS"
+
+# Set by `smdebug-lite run` for its script: where to record, and with which options.
+RUN_ORDER = "SMDEBUG_RUN"
 
 # Set by torchrun and similar launchers; read before torch.distributed is initialised.
 RANK = "RANK"

@@ -1,0 +1,151 @@
+"""Watching a script that knows nothing of us: its models are found as they begin to train.
+
+This is imported in every process that imports a framework under `run`, so the recorder itself is
+imported only once there is a model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from smdebug_lite.auto import frameworks
+from smdebug_lite.auto.imports import ImportWatch
+from smdebug_lite.auto.optimizers import OptimizerWatch
+from smdebug_lite.auto.stop_on import checked_stop_on
+from smdebug_lite.core import environment
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.log import logger
+
+_current: Automatic | None = None
+
+
+class Automatic:
+    """This process's automatic watcher. `hook` is None until a model is found."""
+
+    def __init__(self, out_dir: str, stop_on: list[str], options: dict[str, Any]) -> None:
+        self.out_dir, self.stop_on, self.options = out_dir, stop_on, options
+        self.hook: Any = None
+        self._faults = Faults()
+        self._patched: set[str] = set()
+        self._undo: list[Callable[[], object]] = []
+        self._active = True
+
+    def patch_frameworks(self) -> None:
+        """Listen for models in each framework that has been imported."""
+        for name in ("torch", "keras", "tf_keras"):
+            module = sys.modules.get(name)
+            if self._active and module and name not in self._patched:
+                self._patched.add(name)
+                self._contained(self._patch, name, module)
+
+    def give_way(self) -> bool:
+        """Watch no more. Says whether a run had been begun in `out_dir`."""
+        self._active = False
+        while self._undo:
+            self._undo.pop()()
+        hook, self.hook = self.hook, None
+        if hook is None:
+            return False
+        with _silenced():
+            hook.close()
+        return True
+
+    def note_own_watch(self, folder: str) -> None:
+        """Tell `run` that the script gives its own verdict, unless it dies first."""
+        from smdebug_lite.auto.folders import OWN_WATCH
+        from smdebug_lite.storage.store import LocalStore
+
+        with contextlib.suppress(OSError):
+            LocalStore(self.out_dir).put(OWN_WATCH, json.dumps({"out_dir": folder}).encode())
+
+    def close(self) -> None:
+        """End the run, and leave the frameworks as they were. Exit does as much."""
+        global _current
+        if self.hook:
+            self.hook.close()
+        self.give_way()
+        _current = None if _current is self else _current
+
+    def _patch(self, name: str, module: Any) -> None:
+        if name == "torch":
+            self._undo.append(OptimizerWatch(module, self._watch, self._contained).remove)
+        else:
+            from smdebug_lite.tensorflow.watching import on_first_fit
+
+            self._undo.append(on_first_fit(partial(self._contained, self._watch), module))
+
+    def _watch(self, model: Any) -> None:
+        if not self._active:
+            return
+        kind = frameworks.watcher_class(model)
+        if self.hook is None:
+            self._begin(kind)
+        if isinstance(self.hook, kind):
+            frameworks.attach(self.hook, model)
+
+    def _begin(self, kind: Any) -> None:
+        from smdebug_lite.auto.listening import Announcing
+        from smdebug_lite.capture import lifetime
+
+        listener, scripts_own = Announcing(self.stop_on), lifetime.latest_hook()
+        self._active = False  # It is tried once.
+        try:
+            with _silenced():
+                self.hook = kind(self.out_dir, listener=listener, **self.options)
+        finally:
+            lifetime.set_hook(scripts_own)
+        listener.begin(self.hook)
+        self._active = True
+
+    def _contained(self, function: Callable[..., object], *args: Any) -> None:
+        try:
+            function(*args)
+        except Exception as error:
+            self._faults.report("models", f"Process {os.getpid()} has a model unwatched", error)
+
+
+def watch_script(out_dir: str | os.PathLike[str], stop_on: Any = None, **options: Any) -> Automatic:
+    """Record whatever this process trains from now on, as `run` does, until `.close()` or exit.
+
+    It diagnoses nothing: that is left to whoever reads the run.
+    """
+    global _current
+    _current = run = Automatic(os.path.abspath(out_dir), checked_stop_on(stop_on), options)
+    run._undo.append(ImportWatch(run.patch_frameworks).remove)
+    return run
+
+
+def current() -> Automatic | None:
+    """The automatic watcher, if this process is under `run`."""
+    global _current
+    order = os.environ.get(environment.RUN_ORDER)
+    if _current is None and order and environment.smdebug_enabled():
+        _current = Automatic(**json.loads(order))
+    return _current
+
+
+def on_import() -> None:
+    """A process under `run` has imported a framework."""
+    if run := current():
+        run.patch_frameworks()
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Without what a hook says of its own start and end."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return record.funcName not in ("_start", "_summarise")
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)

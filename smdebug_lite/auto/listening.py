@@ -1,0 +1,138 @@
+"""What a watcher tells its news to: the user's callbacks, the live diagnosis and `stop_on`."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+from collections import deque
+from typing import Any
+
+from smdebug_lite.auto import Callback
+from smdebug_lite.auto.sidecar import Sidecar
+from smdebug_lite.auto.stop_on import NON_FINITE
+from smdebug_lite.auto.telling import Report, Teller, say
+from smdebug_lite.capture.stopping import TrainingStopped
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.log import logger
+from smdebug_lite.core.vitals import Incident
+
+
+class Quiet:
+    """A `Listener` for a job that another process diagnoses. It only stops at a NaN, if asked."""
+
+    wants_vitals = False
+
+    def __init__(self, stop_on: list[str]) -> None:
+        self.closed = False
+        self._stop_on = stop_on
+        self._hook: Any = None
+        self._stops_at_nan = False
+        self._reason = ""
+
+    def begin(self, hook: Any) -> None:
+        """The hook has been made."""
+        self._hook = hook
+        # One of several workers must not stop by itself: the others would hang in a collective.
+        self._stops_at_nan = NON_FINITE in self._stop_on and hook._worker().world_size == 1
+
+    def on_vitals(self, vitals: dict[str, float]) -> None:
+        """Nobody asked."""
+
+    def on_incident(self, incident: Incident) -> None:
+        """Arrange to stop, if this is a NaN."""
+        if self._stops_at_nan and incident.kind == "non_finite":
+            self._reason = f"stop_on names {NON_FINITE}."
+
+    def before_step(self) -> None:
+        """Stop, if that is arranged."""
+        if reason := self._reason:
+            self._reason = ""
+            logger.warning("Stopping before step %s. %s", self._hook.step + 1, reason)
+            self._hook.close()
+            raise TrainingStopped(reason)
+
+    def on_close(self) -> None:
+        """Let go of the hook."""
+        self.closed, self._hook = True, None
+
+
+class Live(Quiet):
+    """The `Listener` of `watch`. `findings` grows as they come, and ends as the final diagnosis."""
+
+    def __init__(
+        self, stop_on: list[str], on_finding: Callback | None, on_vitals: Callback | None
+    ) -> None:
+        super().__init__(stop_on)
+        self.wants_vitals = on_vitals is not None
+        self.findings: list[dict[str, Any]] = []
+        self._callbacks = {"on_finding": on_finding, "on_vitals": on_vitals}
+        self._faults = Faults()
+        self._waiting: deque[dict[str, Any]] = deque()
+        self._sidecar: Sidecar | None = None
+        self._pid = os.getpid()
+
+    def begin(self, hook: Any) -> None:
+        """Start the diagnosis, on the first worker."""
+        super().begin(hook)
+        self._teller = Teller(hook.out_dir)
+        if hook._worker().rank == 0:
+            try:
+                self._sidecar = Sidecar(hook.out_dir, self._stop_on, self._hear)
+            except (OSError, RuntimeError, TypeError) as error:
+                self._faults.report("diagnoses", "The live diagnosis did not start", error)
+
+    def on_vitals(self, vitals: dict[str, float]) -> None:
+        """Hand them to the user, as Python's own numbers."""
+        plain = {name: float(value) for name, value in vitals.items()}
+        self._call("on_vitals", {**plain, "step": int(vitals["step"])})
+
+    def before_step(self) -> None:
+        """Hand over the findings that have come, and stop if that is arranged."""
+        if self._waiting:
+            self.hand_over()
+        if self._reason:
+            super().before_step()
+
+    def hand_over(self) -> None:
+        """Call `on_finding`. This waits for the training thread, where trackers keep their run."""
+        while self._waiting and os.getpid() == self._pid:
+            self._call("on_finding", copy.deepcopy(self._waiting.popleft()))
+
+    def on_close(self) -> None:
+        """Wait for the final diagnosis, and give the verdict."""
+        super().on_close()
+        if self._sidecar:
+            report = self._sidecar.finish()
+            self._hear(report)
+            if report.steps or report.issues or report.error:  # Or else the hook has said so.
+                self._teller.verdict(report)
+        self.hand_over()
+        self._callbacks.clear()  # They may hold the model.
+
+    def _hear(self, report: Report) -> None:
+        self._waiting.extend(self._teller.news(report))
+        if not report.error:
+            self.findings[:] = report.issues
+
+    def _call(self, name: str, content: dict[str, Any]) -> None:
+        if callback := self._callbacks.get(name):
+            try:
+                callback(content)
+            except Exception as error:
+                self._faults.report(name, f"{name} raised, and is still called", error)
+
+
+class Announcing(Quiet):
+    """Names the folder at the first step: until then, the script may yet call `watch` itself."""
+
+    _announced = False
+
+    def before_step(self) -> None:
+        """Name the folder once, and stop if that is arranged."""
+        if not self._announced:
+            self._announced = True
+            if self._hook._worker().rank == 0:
+                say(logging.INFO, f"Recording to {self._hook.out_dir}")
+        if self._reason:
+            super().before_step()

@@ -1,0 +1,85 @@
+"""The process that diagnoses a watched job, as that job sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from smdebug_lite.auto import telling
+from smdebug_lite.auto.telling import Report
+from smdebug_lite.core.log import logger
+
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# Its path begins with the job's working folder, whose files must not stand in for our imports.
+_PROGRAM = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
+    "from smdebug_lite.auto.following import main; main(sys.argv[2], sys.argv[3:])"
+)
+
+
+class Sidecar:
+    """Calls `on_report` from a thread of its own, with each report but the final one."""
+
+    def __init__(self, run: str, stop_on: list[str], on_report: Callable[[Report], object]) -> None:
+        self._on_report = on_report
+        self._final: Report | None = None
+        self._finishing = False
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, str(Path(__file__).parents[2]), run, *stop_on],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**os.environ, **_ONE_THREAD},
+            start_new_session=True,  # After Ctrl-C, the verdict is still wanted.
+        )
+        self._thread = threading.Thread(target=self._listen, name="smdebug_lite live", daemon=True)
+        self._thread.start()
+
+    def finish(self) -> Report:
+        """The run has ended. Wait for the final report, and leave no process."""
+        self._finishing = True
+        try:
+            if self._process.stdin and self._process.poll() is None:
+                with contextlib.suppress(OSError):
+                    os.write(self._process.stdin.fileno(), b"\n")
+            self._thread.join(telling.PATIENCE_SECONDS)
+            late = self._thread.is_alive()
+        finally:
+            self._process.kill()
+            self._thread.join(1)
+            if self._process.stdin:
+                self._process.stdin.close()
+        why = f"it took over {telling.PATIENCE_SECONDS:g} s" if late else "its process had ended"
+        return self._final or Report(final=True, error=why)
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        # Not the buffered reader: a forked child would find its lock taken for good.
+        with self._process.stdout as pipe:
+            rest = b""
+            while chunk := os.read(pipe.fileno(), 1 << 16):
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    self._hear(line)
+        status = self._process.wait()
+        if not self._finishing:
+            logger.warning(
+                "The live diagnosis has ended, with status %s. Training and recording go on.",
+                status,
+            )
+
+    def _hear(self, line: bytes) -> None:
+        try:
+            report = Report(**json.loads(line))
+        except (ValueError, TypeError):  # A site's own start-up code may print.
+            return
+        if report.final:
+            self._final = report
+        else:
+            self._on_report(report)

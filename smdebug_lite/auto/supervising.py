@@ -1,0 +1,143 @@
+"""`run`: a script under its own Python, with this process beside it to diagnose it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+from smdebug_lite.auto import folders, telling
+from smdebug_lite.auto.folders import OWN_WATCH
+from smdebug_lite.auto.following import Follower
+from smdebug_lite.auto.signals import Relay
+from smdebug_lite.auto.telling import Report, Teller, say
+from smdebug_lite.capture.settings import Worker, check_writable
+from smdebug_lite.core import environment
+from smdebug_lite.exceptions import SMDebugRuntimeError, SMDebugValueError
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.stop_request import read_note
+from smdebug_lite.storage.store import LocalStore, local_path
+
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+_NO_STEP = (
+    "No training step was seen, so nothing was checked. A step is an update of a torch.nn.Module "
+    "by a torch.optim optimizer, or a batch of a Keras fit."
+)
+
+
+def supervise(
+    arguments: list[str], out_dir: str | None, stop_on: list[str], options: dict[str, Any]
+) -> int:
+    """Run Python with these arguments, give a verdict, and return its code: -n for signal n."""
+    worker = Worker.from_environment()
+    if worker.world_size > 1 and not out_dir and stop_on:
+        raise SMDebugValueError("In a job of several processes, --stop-on needs --out.")
+    records = environment.smdebug_enabled() and (out_dir or not worker.rank)
+    paths = filter(None, [_BOOT, os.environ.get("PYTHONPATH")])
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    variables.pop(environment.RUN_ORDER, None)
+    folder = None
+    if records:
+        folder = _free_folder(out_dir, arguments, worker, options.get("resume", False))
+        order = {"out_dir": folder, "stop_on": stop_on, "options": options}
+        variables[environment.RUN_ORDER] = json.dumps(order)
+    with Relay() as relay:
+        child = subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False)
+        if folder is None or worker.rank:
+            return relay.wait_for(child)
+        diagnosis = _Diagnosis(folder, stop_on)
+        code = relay.wait_for(child)
+        report = diagnosis.conclude(_ending(code), relay)
+    unused = not (report.steps or report.issues or report.error)
+    if unused and not out_dir and diagnosis.own_watch() != folder:
+        shutil.rmtree(folder, ignore_errors=True)
+    return code
+
+
+class _Diagnosis:
+    """Runs on a thread, whose failure or slowness cannot keep a signal from the script."""
+
+    def __init__(self, folder: str, stop_on: list[str]) -> None:
+        self._store, self._stop_on = LocalStore(folder), stop_on
+        self._teller = Teller(folder)
+        self._final: Report | None = None
+        self._gone = threading.Event()
+        self._ending = ""
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def own_watch(self) -> str | None:
+        """The folder of the script's own latest call of `watch`, which speaks for itself."""
+        return read_note(self._store, OWN_WATCH).get("out_dir")
+
+    def conclude(self, ending: str, relay: Relay) -> Report:
+        """Wait for the verdict, until patience ends or a signal comes."""
+        self._ending = ending
+        self._gone.set()
+        deadline = time.monotonic() + telling.PATIENCE_SECONDS
+        while self._thread.is_alive() and not relay.received and time.monotonic() < deadline:
+            self._thread.join(0.05)
+        if self._final:
+            return self._final
+        report = Report(final=True, error="it did not come in time")
+        self._teller.verdict(report, ending)
+        return report
+
+    def _follow(self) -> None:
+        with contextlib.suppress(Exception):
+            Follower(self._store.root, self._stop_on).follow(self._gone, self._hear)
+
+    def _hear(self, report: Report) -> None:
+        own = self.own_watch()
+        if not own:
+            self._teller.news(report)
+        if not report.final:
+            return
+        if not own:
+            self._give_verdict(self._teller, report)
+        elif any(attempt.end_us is None for attempt in read_attempts(LocalStore(own))[-1:]):
+            self._give_verdict(Teller(own), Follower(own, []).conclude())
+        self._final = report
+
+    def _give_verdict(self, teller: Teller, report: Report) -> None:
+        if report.steps or report.issues or report.error:
+            teller.verdict(report, self._ending)
+        else:
+            say(logging.WARNING, f"{self._ending} {_NO_STEP}".lstrip())
+
+
+def _free_folder(out_dir: str | None, arguments: list[str], worker: Worker, resume: bool) -> str:
+    """Raise now for what would keep the script's watcher from recording."""
+    if not out_dir:
+        return folders.fresh_folder(arguments[arguments[0] in ("-m", "--")])
+    store = LocalStore(local_path("--out", out_dir))
+    check_writable("--out", store.root)
+    if not worker.rank:
+        if any(attempt.is_running() for attempt in read_attempts(store)):
+            raise SMDebugRuntimeError(f"A job is writing to {store.root}. Choose another --out.")
+        if not resume and any(map(store.exists, (layout.ATTEMPTS, layout.COLLECTIONS))):
+            raise SMDebugRuntimeError(
+                f"{store.root} already holds a run, which is never overwritten. Choose another "
+                "--out, or continue that run with --resume."
+            )
+        store.remove(OWN_WATCH)
+    return store.root
+
+
+def _ending(code: int) -> str:
+    if code >= 0:
+        return f"The script failed, with exit status {code}." if code else ""
+    name = f"signal {-code}"
+    with contextlib.suppress(ValueError):
+        name = signal.Signals(-code).name
+    hint = ", which may mean that memory ran out" * (name == "SIGKILL")
+    return f"The script was ended by {name}{hint}."

@@ -1,0 +1,88 @@
+"""Saying what the diagnosis finds: each finding once, and a verdict at the end."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from smdebug_lite.core.log import logger
+
+# How long the end of a job waits for the final diagnosis.
+PATIENCE_SECONDS = 60.0
+
+
+@dataclass
+class Report:
+    """One look at a run, as plain data. `issues` are findings, the likeliest root cause first."""
+
+    final: bool = False
+    steps: int = 0
+    issues: list[dict[str, Any]] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    saved_batches: list[int] = field(default_factory=list)
+    error: str = ""
+
+
+class Teller:
+    """Prints through the package's logger. `said` has the findings that it has printed."""
+
+    def __init__(self, run: str) -> None:
+        self.said: list[dict[str, Any]] = []
+        self._check = f"smdebug-lite check {shlex.quote(run)}"
+        self._covered: set[str] = set()
+
+    def news(self, report: Report) -> list[dict[str, Any]]:
+        """Print and return the findings that are new, and no consequence of a printed one."""
+        new = [finding for finding in report.issues if finding["rule"] not in self._covered]
+        for finding in report.issues:
+            self._covered.update(f["rule"] for f in (finding, *finding["consequences"]))
+        for finding in new:
+            lines = [_headline(finding), finding["message"]]
+            if folded := ", ".join(f["rule"] for f in finding["consequences"]):
+                lines.append(f"This also explains: {folded}.")
+            if finding["advice"]:
+                lines.append(f"Try: {finding['advice']}")
+            say(logging.WARNING, *lines)
+        self.said += new
+        return new
+
+    def verdict(self, report: Report, ending: str = "") -> None:
+        """Sum up the final report. `ending` tells of a job that did not end well."""
+        lead = f"{ending} " if ending else ""
+        if report.error:
+            say(
+                logging.WARNING, f"{lead}No final diagnosis: {report.error}.", f"Try: {self._check}"
+            )
+            return
+        steps = f"{report.steps:,} step{'s' * (report.steps != 1)}"
+        lines = [f"{lead}No issues found in {steps}."]
+        if report.issues:
+            first, *others = report.issues
+            lines = [f"{lead}Verdict after {steps}: {_headline(first)}."]
+            lines += [f"Also: {'; '.join(map(_headline, others))}."] * bool(others)
+        held = {f["rule"] for root in report.issues for f in (root, *root["consequences"])}
+        if passed := [finding["rule"] for finding in self.said if finding["rule"] not in held]:
+            lines.append(f"Reported earlier, but not borne out by the run: {', '.join(passed)}.")
+        if saved := report.saved_batches:
+            which = f"step{'s' * (len(saved) > 1)} {', '.join(map(str, saved))}"
+            lines.append(f"The batch of {which} was saved: the run's folder holds training data.")
+        lines += report.unchecked
+        lines += [f"Details: {self._check}"] * bool(report.issues)
+        troubled = report.issues or ending or report.unchecked
+        say(logging.WARNING if troubled else logging.INFO, *lines)
+
+
+def say(level: int, *lines: str) -> None:
+    """Log one message. Names come from the user, so control characters are spelt out."""
+    spelt = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+    logger.log(level, "%s", "\n    ".join(spelt))
+
+
+def _headline(finding: Mapping[str, Any]) -> str:
+    when = "" if finding["step"] is None else f" at step {finding['step']}"
+    where = f" in {finding['where']}" if finding["where"] else ""
+    worker = "" if finding["worker"] in (None, "worker_0") else f" on {finding['worker']}"
+    return f"{finding['rule']}{when}{where}{worker}"

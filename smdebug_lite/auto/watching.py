@@ -1,0 +1,96 @@
+"""`watch`: from a model to a flight recorder with live findings."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+from typing import Any
+
+from smdebug_lite.auto import Callback, automatic, folders, frameworks
+from smdebug_lite.auto.listening import Live
+from smdebug_lite.auto.retiring import Watch
+from smdebug_lite.auto.stop_on import checked_stop_on
+from smdebug_lite.capture import lifetime
+from smdebug_lite.core import environment
+from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
+from smdebug_lite.storage.store import local_path
+
+# The folders that this process has recorded to.
+_used: set[str] = set()
+
+
+def begin(
+    model: Any,
+    out_dir: str | os.PathLike[str] | None,
+    stop_on: Any,
+    on_finding: Callback | None,
+    on_vitals: Callback | None,
+    options: dict[str, Any],
+    caller: FrameType,
+) -> Any:
+    """What `watch` does."""
+    models = frameworks.models_in(model)
+    kind = frameworks.watcher_class(models[0])
+    frameworks.check_option_names(kind, options)
+    for name, callback in (("on_finding", on_finding), ("on_vitals", on_vitals)):
+        if not (callback is None or callable(callback)):
+            raise SMDebugTypeError(f"{name} must be a function of a dict, not {callback!r:.80}.")
+    named = None if out_dir is None else local_path("out_dir", out_dir)
+    stops = checked_stop_on(stop_on)
+    if run := automatic.current():
+        options, stops = {**run.options, **options}, [*dict.fromkeys([*stops, *run.stop_on])]
+
+    # This checks the options before anything is made or closed, and knows the process's role.
+    latest = lifetime.latest_hook()
+    idle = kind(named or folders.RUNS_FOLDER, **{**options, "dry_run": True})
+    idle.findings = []
+    worker = idle._worker()
+    unshared = worker.world_size > 1 and not (named or run)
+    if unshared and (stops or idle.include_workers == "all"):
+        raise SMDebugValueError(
+            "In a job of several processes, stop_on and include_workers='all' need a folder that "
+            "all of them see. Give out_dir."
+        )
+    switched_off = options.get("dry_run") or not environment.smdebug_enabled()
+    if switched_off or idle._foreign or (unshared and worker.rank):
+        return idle
+    lifetime.set_hook(latest)
+
+    call = Watch(models, named, caller)
+    call.close_older()
+    if run and run.give_way() and (named or run.out_dir) == run.out_dir:
+        options = {**options, "resume": True}  # The automatic watcher has claimed the folder.
+    folder = named or (run.out_dir if run else folders.fresh_folder(_script()))
+    if folder in _used and not options.get("resume"):
+        folder = _next_to(folder, worker.world_size)
+    listener = Live(stops, on_finding, on_vitals)
+    hook = kind(folder, listener=listener, **options)
+    hook.findings = listener.findings
+    _used.add(folder)
+    try:
+        for each in models:
+            frameworks.attach(hook, each)
+        listener.begin(hook)
+    except BaseException:
+        hook.close()
+        raise
+    call.begin(hook, listener)
+    if run and not worker.rank:
+        run.note_own_watch(folder)
+    return hook
+
+
+def _next_to(folder: str, world_size: int) -> str:
+    if world_size == 1:
+        return folders.new_folder(folder)
+    # Workers come to the same name without asking one another.
+    return next(name for n in range(2, len(_used) + 2) if (name := f"{folder}-{n}") not in _used)
+
+
+def _script() -> str:
+    if "ipykernel" in sys.modules:
+        return "notebook"
+    main = sys.modules.get("__main__")
+    module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")
+    return module or getattr(main, "__file__", None) or "python"

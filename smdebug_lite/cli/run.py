@@ -1,0 +1,74 @@
+"""`run`: watch a script that has not been changed."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+_ANY = "any"
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-m", "as_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
+@click.option("--out", metavar="DIR", help="The run's folder. By default a fresh one.")
+@click.option("--resume", is_flag=True, help="Continue the run that --out holds.")
+@click.option(
+    "--stop-on",
+    multiple=True,
+    metavar="NAME",
+    help=f"Stop training on this finding, or on '{_ANY}'. Repeat it for several.",
+)
+@click.option("--no-save-data", is_flag=True, help="Keep only shapes and statistics of batches.")
+@click.option(
+    "--overhead-budget",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="The share of the time that measuring layers may take. By default 0.01.",
+)
+@click.option(
+    "--stall-seconds",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="How long the job may stand still before its stacks are dumped. By default 60.",
+)
+@click.option(
+    "--max-capture-bytes",
+    type=click.IntRange(0),
+    metavar="BYTES",
+    help="The disk that all captures may take. By default 1 GiB.",
+)
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def run(
+    script: str,
+    args: tuple[str, ...],
+    as_module: bool,
+    out: str | None,
+    stop_on: tuple[str, ...],
+    no_save_data: bool,
+    **given: Any,
+) -> int:
+    """Run a training script unchanged, record it, and say what goes wrong.
+
+    Everything after SCRIPT is the script's own. The exit status is the script's too.
+    """
+    from smdebug_lite.auto.signals import die_by
+    from smdebug_lite.auto.stop_on import checked_stop_on
+    from smdebug_lite.auto.supervising import supervise
+
+    if not (as_module or script == "-" or os.path.exists(script)):
+        hint = "Leave `python` out." if "python" in script else "For a module, use -m."
+        raise click.UsageError(f"There is no script {script!r}. {hint}")
+    if given["resume"] and not out:
+        raise click.UsageError("Name the run to continue: --resume needs --out.")
+    stops = checked_stop_on([name for name in stop_on if name != _ANY] or None)
+    stops += checked_stop_on(_ANY in stop_on)
+    options = {k: v for k, v in given.items() if v is not None and v is not False}
+    options |= {"save_data": False} if no_save_data else {}
+    lead = ["-m"] if as_module else ["--"] * (script.startswith("-") and script != "-")
+    code = supervise([*lead, script, *args], out, stops, options)
+    if code < 0:
+        die_by(-code)
+    return code
