@@ -1,5 +1,6 @@
 import json
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -111,6 +112,35 @@ def test_a_compiled_model_is_profiled_and_compiled_once(configure, new_job, run,
     for phase in ("Forward", "Backward", "Optimizer"):
         assert [event.event_args["step_num"] for event in events_in(run, phase)] == ["0", "1", "2"]
     assert not warned
+
+
+def test_a_compiled_training_step_runs_as_it_does_unprofiled(configure, new_job):
+    def train(job):
+        torch.compiler.reset()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            job.step()
+            step = torch.compile(job.step, backend="eager")
+            for _ in range(3):
+                step()
+        said = [str(w.message) for w in caught if w.category is UserWarning]
+        return [p.tolist() for p in job.model.parameters()], said
+
+    expected = train(Job())
+    configure(DetailedProfilingConfig={"StartStep": 1, "NumSteps": 2})
+    assert train(new_job()) == expected
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_kernels_get_tracks_of_their_own(configure, new_job, run):
+    configure(DetailedProfilingConfig={"StartStep": 1})
+    job = new_job()
+    job.model.cuda()
+    for _ in range(3):
+        job.step(torch.ones(2, 4, device="cuda"))
+    job.hook.close()
+    kernels = events_in(run, "gpu_functions-dev:0")
+    assert kernels[0].start_time >= events_in(run, STEP)[0].end_time
 
 
 def test_operators_follow_our_clock_when_the_wall_clock_has_jumped(configure, tmp_path, run):
