@@ -21,9 +21,9 @@ def has_seeded_draws(graph: Any) -> bool:
     )
 
 
-def changes_only_variables(graph: Any) -> bool:
-    """Whether putting its variables back undoes all that it did."""
-    kinds = {node.op for node in _nodes(graph)} - _UNDOABLE
+def changes_only_variables(graph: Any, draws: bool = False) -> bool:
+    """Whether putting its variables back undoes all that it did, apart from `draws` of its own."""
+    kinds = {node.op for node in _nodes(graph) if not (draws and "seed2" in node.attr)} - _UNDOABLE
     if any(graph.op_def_for_type(kind).is_stateful for kind in kinds):
         return False
     known = {id(variable.handle) for variable in graph.variables}

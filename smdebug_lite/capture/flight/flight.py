@@ -140,6 +140,13 @@ class Flight:
             "spike", step, message, where=what, evidence={"value": value, "usual": usual}
         )
 
+    def spike_limits(self, step: int, optimizer: int) -> tuple[float, float]:
+        """The loss and the gradient norm up to which `spike` would give nothing at present."""
+        if optimizer not in self._spikes or self._after_spike.is_on(step):
+            return np.inf, np.inf
+        losses, norms = self._spikes[optimizer]
+        return losses.limit(), norms.limit()
+
     def report(
         self,
         incident: Incident,

@@ -36,6 +36,11 @@ class Spikes:
         self._spread = self._peak = 0.0
         self._seen = 0
 
+    def limit(self) -> float:
+        """What the next value must exceed to be a spike."""
+        least = max(self.level + 10 * self._spread, self._factor * abs(self.level), self._peak)
+        return least if self._seen >= _WARM_UP // 2 and least > 0 else math.inf
+
     def is_spike(self, value: float) -> bool:
         """Take in the next value."""
         if not math.isfinite(value):

@@ -1,0 +1,113 @@
+"""Joining calls of `fit` and `evaluate` that were given no callback.
+
+The methods are wrapped on Keras' `Model` class, for as long as anyone listens. Nothing is put on a
+model, so it saves, copies and pickles as ever.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from smdebug_lite.tensorflow import values
+
+# Where `callbacks` comes among each method's positional arguments.
+_POSITIONS = {"fit": 5, "evaluate": 6}
+
+# By a model's identity: a reference to the model, and its watcher.
+_watchers: dict[int, tuple[weakref.ref[Any], Any]] = {}
+_before_fit: list[tuple[type, Callable[[Any], object]]] = []
+# By class and name: our wrapper, and what the class itself had there.
+_wrapped: dict[tuple[type, str], tuple[Any, Any]] = {}
+
+
+def on_first_fit(callback: Callable[[Any], object], keras_module: Any) -> Callable[[], None]:
+    """Have this Keras package call `callback(model)` just before a model that nobody watches fits.
+
+    If the callback watches the model, that very fit is recorded. Returns a function that undoes it.
+    """
+    entry = keras_module.Model, callback
+    _before_fit.append(entry)
+    _wrap(keras_module.Model)
+
+    def undo() -> None:
+        if entry in _before_fit:
+            _before_fit.remove(entry)
+        _unwrap_if_unused()
+
+    return undo
+
+
+def attach(model: Any, watcher: Any) -> None:
+    """Add the watcher to the callbacks of this model's calls, inside `watcher._joining()`."""
+    key = id(model)
+    _watchers[key] = weakref.ref(model, lambda _: _watchers.pop(key, None)), watcher
+    bases = reversed(type(model).__mro__)
+    _wrap(next(k for k in bases if k.__name__ == "Model" and "keras" in k.__module__))
+
+
+def detach(watcher: Any) -> None:
+    """Leave all of this watcher's models alone."""
+    for key, (_, its_watcher) in list(_watchers.items()):
+        if its_watcher is watcher:
+            _watchers.pop(key, None)
+    _unwrap_if_unused()
+
+
+def _wrap(kind: type) -> None:
+    for name in _POSITIONS:
+        if (kind, name) not in _wrapped:
+            wrapper = _joined(kind, name, getattr(kind, name))
+            _wrapped[kind, name] = wrapper, vars(kind).get(name)
+            setattr(kind, name, wrapper)
+
+
+def _unwrap_if_unused() -> None:
+    for (kind, name), (wrapper, own) in [] if _watchers or _before_fit else list(_wrapped.items()):
+        if vars(kind).get(name) is wrapper:  # Else someone has wrapped ours, and both stay.
+            del _wrapped[kind, name]
+            if own is None:
+                delattr(kind, name)
+            else:
+                setattr(kind, name, own)
+
+
+def _joined(kind: type, name: str, method: Any) -> Any:
+    position = _POSITIONS[name]
+
+    @functools.wraps(method)
+    def joined(model: Any, *args: Any, **kwargs: Any) -> Any:
+        for its_kind, callback in list(_before_fit):
+            if name == "fit" and its_kind is kind and id(model) not in _watchers:
+                callback(model)
+        if id(model) not in _watchers:
+            return method(model, *args, **kwargs)
+        watcher, positional = _watchers[id(model)][1], len(args) > position
+        given = args[position] if positional else kwargs.get("callbacks")
+        with watcher._joining(), _including(watcher, given, model) as callbacks:
+            if positional:
+                return method(model, *args[:position], callbacks, *args[position + 1 :], **kwargs)
+            return method(model, *args, **{**kwargs, "callbacks": callbacks})
+
+    return joined
+
+
+@contextlib.contextmanager
+def _including(watcher: Any, given: Any, model: Any) -> Iterator[Any]:
+    is_list = values.is_a(given, "CallbackList")
+    listed = given.callbacks if is_list else values.leaves(given)
+    if any(callback is watcher for callback in listed):
+        yield given
+    elif not is_list:
+        yield [*listed, watcher]
+    else:
+        watcher.set_model(model)
+        watcher.set_params(getattr(given, "params", None))
+        listed.append(watcher)
+        try:
+            yield given
+        finally:
+            listed.remove(watcher)

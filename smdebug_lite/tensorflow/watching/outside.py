@@ -1,0 +1,64 @@
+"""Vitals of a step that is left exactly as Keras built it: what its variables show around it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from smdebug_lite.tensorflow import batch_loss, optimizers, values
+from smdebug_lite.tensorflow.watching.readings import Reading
+
+
+class Outside:
+    """For one model's training or evaluation."""
+
+    def __init__(self, model: Any, verb: str, find_optimizers: Callable[[], list[Any]]) -> None:
+        self._model, self._is_stock = model, batch_loss.is_stock(model, verb)
+        self._optimizers = find_optimizers()
+        self._scalers = [o for o in self._optimizers if optimizers.inner(o) is not o]
+        self._reading = Reading()
+        self._scales: list[float] = []
+        self._totals: tuple[float, float] | None = None
+
+    def before(self, exact: bool) -> bool:
+        """Call before the step. True if it is to go through `run`, which needs it `exact`."""
+        rates = [_number(optimizers.learning_rate(o)) for o in self._optimizers]
+        self._reading = Reading(None, max(rates, default=math.nan), scaled=bool(self._scalers))
+        self._scales = self._read_scales()
+        exact = exact and self._is_stock
+        self._totals = None if exact else self._read_totals()
+        return exact
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        """Run the step, with the running total of the loss set aside."""
+        logs, loss = batch_loss.run(self._model, step)
+        self._reading.loss = None if loss is None else float(loss)
+        return logs
+
+    def take(self) -> Reading:
+        """Call after the step. Of a call with several, the loss is their mean."""
+        reading = self._reading
+        if self._totals is not None and math.isfinite(self._totals[0]):
+            total, count = self._read_totals()
+            if count > self._totals[1]:
+                reading.loss = (total - self._totals[0]) / (count - self._totals[1])
+        scales = zip(self._read_scales(), self._scales, strict=True)
+        reading.skipped = any(after < before for after, before in scales)
+        return reading
+
+    def _read_scales(self) -> list[float]:
+        return [
+            _number(o.scale_loss(1.0) if hasattr(o, "scale_loss") else o.loss_scale)
+            for o in self._scalers
+        ]
+
+    def _read_totals(self) -> tuple[float, float]:
+        for metric in self._model.metrics:
+            if metric.name == "loss" and hasattr(metric, "count"):
+                return _number(metric.total), _number(metric.count)
+        return 0.0, 0.0
+
+
+def _number(value: Any) -> float:
+    return float(values.as_numpy(value))

@@ -1,0 +1,209 @@
+"""The tables of parameters and activations, for the sampled steps of one step function."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import keras
+import numpy as np
+
+from smdebug_lite.capture.flight.budget import ACTIVATIONS, PARAMETERS
+from smdebug_lite.core import vitals
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.vitals import Layout, ParameterVitals
+from smdebug_lite.tensorflow import internals, optimizers, values
+from smdebug_lite.tensorflow.names import Catalog, sublayers
+from smdebug_lite.tensorflow.watching.activations import ActivationProbe, LayerSample
+from smdebug_lite.tensorflow.watching.readings import Kept, Reading
+from smdebug_lite.tensorflow.watching.side import Unsafe
+from smdebug_lite.tensorflow.watching.stepping import WatchedStep
+
+# An update's size is taken from at most this many evenly spread elements of each parameter.
+_SAMPLE_SIZE = 1 << 13
+# Where the step cannot hand over its weights when it turns bad, this much is copied before each.
+_MAX_KEPT_BYTES = 16 << 20
+# Layers' running statistics are state, which no optimizer is meant to hold.
+_STATE = ("moving_mean", "moving_variance")
+
+
+@dataclass
+class Sample:
+    """What the probes found on one step, and the time that each took."""
+
+    weight_norms: np.ndarray | None = None
+    before: Any = None
+    update_norms: np.ndarray | None = None
+    layers: LayerSample | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+class Probes:
+    """Knows the model's parameters and layers by name, once it is built."""
+
+    def __init__(self, watched: WatchedStep, faults: Faults) -> None:
+        self.watched, self._faults = watched, faults
+        self.parameters: list[Any] = []
+        self.layout = Layout(vitals.PARAMETERS, ParameterVitals._fields)
+        self.layers: list[Any] = []
+        self.catalog = Catalog((), (), faults)
+        self._activations: ActivationProbe | None = None
+        self._count = -1
+        self._keep: Callable[[], Any] | None = None
+        tf = None if watched.on_torch else sys.modules["tensorflow"]
+        self._gpu = tf is not None and bool(tf.config.list_logical_devices("GPU"))
+        self.update()
+
+    def update(self) -> None:
+        """Look again if the model has gained weights."""
+        model = self.watched.model
+        count = len(model.weights) if model.built else 0
+        if count == self._count:
+            return
+        self._count, self.catalog = count, Catalog([model], (), self._faults)
+        self.layers = list({id(layer): layer for layer in self._walk(model)}.values())
+        kinds = {
+            id(v): type(layer).__name__ for layer in self.layers if count for v in layer.weights
+        }
+        weights = [
+            weight
+            for weight in self.catalog.weights
+            if "float" in str(weight.variable.dtype) and not weight.path.endswith(_STATE)
+        ]
+        self.parameters = [weight.variable for weight in weights]
+        self.layout = Layout(
+            vitals.PARAMETERS,
+            ParameterVitals._fields,
+            tuple(weight.path for weight in weights),
+            tuple(kinds.get(id(variable), "") for variable in self.parameters),
+            tuple(math.prod(variable.shape) for variable in self.parameters),
+        )
+        self._strides = np.array([_stride(variable.shape) for variable in self.parameters])
+        self._before, self._after = self._compiled(self._weigh), self._compiled(self._compare)
+        self._activations = self._keep = None
+        if self.watched.takes_batches:
+            self._activations = ActivationProbe(self.watched, self.layers, self.catalog)
+            if 4 * sum(self.layout.sizes) <= _MAX_KEPT_BYTES and not model.run_eagerly:
+                self._state = [*model.trainable_variables, *model.non_trainable_variables]
+                self._keep = self._compiled(lambda: list(map(_value, self._state)))
+
+    def layer_name(self, layer: Any) -> str:
+        """As in the tables. The model goes by its own name."""
+        return self.catalog.layer_name(layer) or layer.name
+
+    def keep(self) -> Kept | None:
+        """The variables as they are now, if that is cheap."""
+        return self._keep and Kept(list(zip(self._state, self._keep(), strict=True)))
+
+    def device_memory_bytes(self) -> float:
+        """What TensorFlow has allocated on the first GPU."""
+        if not self._gpu:
+            return math.nan
+        return sys.modules["tensorflow"].config.experimental.get_memory_info("GPU:0")["current"]
+
+    def before_step(self, due: tuple[str, ...], batch: Any) -> Sample:
+        """Take what is due, of a step that is about to run on this batch."""
+        self.update()
+        sample, start = Sample(), perf_counter()
+        if PARAMETERS in due and self.parameters:
+            norms, sample.before = self._before()
+            sample.weight_norms = values.as_numpy(norms)
+            sample.seconds[PARAMETERS] = perf_counter() - start
+        if ACTIVATIONS in due and self._activations and self.parameters:
+            start, probe, self._activations = perf_counter(), self._activations, None
+            try:  # After a failure it is not tried again.
+                sample.layers, self._activations = probe.take(batch), probe
+            except Unsafe as why:
+                message = f"No activations are recorded: the step is not run twice, because {why}."
+                self._faults.notice("no side run", message)
+            name = ACTIVATIONS if self.watched.inside else PARAMETERS
+            sample.seconds[name] = sample.seconds.get(name, 0) + perf_counter() - start
+        elif ACTIVATIONS in due and self.watched.inside and self.parameters:
+            sample.seconds[ACTIVATIONS] = 1.0  # So that it is rarely due.
+        return sample
+
+    def after_step(self, sample: Sample) -> None:
+        """Compare the weights with what they were."""
+        if sample.before is not None:
+            start = perf_counter()
+            sample.update_norms, sample.before = values.as_numpy(self._after(sample.before)), None
+            sample.seconds[PARAMETERS] += perf_counter() - start
+
+    def tables(self, sample: Sample, reading: Reading) -> Iterator[tuple[Layout, np.ndarray]]:
+        """The sample's rows. Gradient norms from a side run are put into `reading`."""
+        if layers := sample.layers:
+            yield layers.layout, layers.table
+            if layers.norms:
+                reading.variables, reading.norms = layers.variables, layers.norms
+        if sample.weight_norms is None or sample.update_norms is None:
+            return
+        found, norms = self.watched.find_optimizers(), reading.norms_by_variable()
+        gradients = np.array([norms.get(id(variable), math.nan) for variable in self.parameters])
+        with np.errstate(all="ignore"):
+            sizes = sample.update_norms * np.sqrt(self._strides)
+            ratios = np.where(sizes == 0, 0, sizes / sample.weight_norms)
+        # Elements that no gradient reached, as in an embedding, say nothing of the rest.
+        sparse = np.array(["Embedding" in kind for kind in self.layout.kinds])
+        ratios[(sizes == 0) & (self._strides > 1) & sparse] = math.nan
+        cores = [optimizers.inner(optimizer) for optimizer in found]
+        gathers = any(getattr(core, "gradient_accumulation_steps", None) for core in cores)
+        if (gathers or reading.skipped) and not sizes.any():
+            ratios[:] = math.nan
+        trainable = set(map(id, self.watched.model.trainable_weights))
+        held = trainable
+        with contextlib.suppress(internals.Missing):
+            held = {id(v) for core in cores for v in internals.optimized_variables(core)} or held
+        flags = [[id(variable) in ids for variable in self.parameters] for ids in (trainable, held)]
+        weights = np.where(np.isnan(sample.weight_norms), math.inf, sample.weight_norms)
+        yield self.layout, np.column_stack([gradients, weights, ratios, *flags])
+
+    def _walk(self, layer: Any) -> Iterator[Any]:
+        yield layer
+        for child in sublayers(layer, self._faults):
+            yield from self._walk(child)
+
+    def _compiled(self, function: Callable[..., Any]) -> Any:
+        if self.watched.on_torch:
+            return sys.modules["torch"].no_grad()(function)
+        return sys.modules["tensorflow"].function(function, autograph=False)
+
+    def _weigh(self) -> tuple[Any, list[Any]]:
+        weights = self._flat()
+        samples = [
+            keras.ops.copy(s) if self.watched.on_torch else s for s in self._thinned(weights)
+        ]
+        return self._norms(weights), samples
+
+    def _compare(self, before: list[Any]) -> Any:
+        after = self._thinned(self._flat())
+        return self._norms([new - old for new, old in zip(after, before, strict=True)])
+
+    def _flat(self) -> list[Any]:
+        ops = keras.ops
+        return [ops.reshape(ops.cast(_value(v), "float32"), (-1,)) for v in self.parameters]
+
+    def _thinned(self, weights: list[Any]) -> list[Any]:
+        return [w[:: int(stride)] for w, stride in zip(weights, self._strides, strict=True)]
+
+    def _norms(self, tensors: list[Any]) -> Any:
+        if self.watched.on_torch:
+            return sys.modules["torch"].stack([tensor.dot(tensor) for tensor in tensors]).sqrt()
+        tf = sys.modules["tensorflow"]
+        return tf.sqrt(2 * tf.stack([tf.nn.l2_loss(tensor) for tensor in tensors]))
+
+
+def _value(variable: Any) -> Any:
+    inner = variable.value if isinstance(variable, keras.Variable) else variable
+    return inner if values.is_torch(inner) else inner.read_value()
+
+
+def _stride(shape: Any) -> int:
+    stride = max(1, -(-math.prod(shape) // _SAMPLE_SIZE))
+    while math.gcd(stride, shape[-1] if len(shape) else 1) > 1:  # Reach every column.
+        stride += 1
+    return stride

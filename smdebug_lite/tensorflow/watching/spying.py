@@ -1,0 +1,117 @@
+"""Seeing a step's loss and updates while its Python runs. For Keras 3 on TensorFlow."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.tensorflow import internals, values
+from smdebug_lite.tensorflow.patches import Patches
+
+
+class Update(NamedTuple):
+    """What an optimizer is given. The gradients still carry `scale`, and the loss does not."""
+
+    optimizer: Any
+    variables: list[Any]
+    gradients: list[Any]
+    scale: Any
+    loss: Any
+
+    def pairs(self) -> Iterator[tuple[Any, Any]]:
+        """Each variable with its gradient."""
+        return zip(self.variables, self.gradients, strict=True)
+
+
+class Spy(Patches):
+    """Calls `on_update` before each update in its `with` block; if `still`, in place of it."""
+
+    def __init__(
+        self,
+        model: Any,
+        optimizers: list[Any],
+        on_update: Callable[[Update], None],
+        still: bool = False,
+    ) -> None:
+        super().__init__()
+        self._on_update, self._still = on_update, still
+        self._tf, self._place = sys.modules["tensorflow"], _place()
+        self._tracked: Any = None
+        self._target: Any = None
+        self._losses: list[Any] = []
+        for metric in model.metrics:
+            if metric.name == "loss":
+                self.set(metric, "update_state", self._tracking(metric.update_state))
+        for optimizer in optimizers:
+            self.set(optimizer, "apply", self._applying(optimizer, optimizer.apply))
+        self._tape = Patch(self._tf.GradientTape, "gradient", self._differentiating)
+
+    def loss(self) -> Any:
+        """What the metric named "loss" was given; else the sum of what the updates minimised."""
+        if self._tracked is not None or not self._losses:
+            return self._tracked
+        return sum(self._losses[1:], self._losses[0])
+
+    def remove(self) -> None:
+        self._tape.undo()
+        super().remove()
+
+    def _tracking(self, update_state: Any) -> Any:
+        def track(*args: Any, **kwargs: Any) -> Any:
+            is_loss = args and isinstance(args[0], self._tf.Tensor) and args[0].shape.rank == 0
+            if is_loss and self._tracked is None and _place() == self._place:
+                self._tracked = args[0]
+            return update_state(*args, **kwargs)
+
+        return track
+
+    def _differentiating(self, gradient: Any) -> Any:
+        def differentiate(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(target, self._tf.Tensor) and _place() == self._place:
+                self._target = target
+            return gradient(tape, target, *args, **kwargs)
+
+        return differentiate
+
+    def _applying(self, optimizer: Any, original: Any) -> Any:
+        def apply(grads: Any, trainable_variables: Any = None) -> Any:
+            if trainable_variables is not None:
+                trainable_variables = list(trainable_variables)
+            if _place() == self._place:
+                variables = trainable_variables or internals.optimized_variables(optimizer)
+                pairs = [p for p in zip(variables, grads, strict=False) if p[1] is not None]
+                if pairs:
+                    self._note(optimizer, [p[0] for p in pairs], [p[1] for p in pairs])
+            return None if self._still else original(grads, trainable_variables)
+
+        return apply
+
+    def _note(self, optimizer: Any, variables: list[Any], gradients: list[Any]) -> None:
+        tf, scale = self._tf, optimizer.scale_loss(1.0)
+        loss, self._target = self._target, None
+        if loss is not None:
+            loss = tf.cast(loss if loss.shape.rank == 0 else tf.reduce_sum(loss), tf.float32)
+            loss = loss if isinstance(scale, float) and scale == 1 else loss / scale
+            self._losses.append(loss)
+        loss = loss if self._tracked is None else self._tracked
+        self._on_update(Update(optimizer, variables, gradients, scale, loss))
+
+
+def gradient_norms(update: Update) -> Any:
+    """Each gradient's norm, unscaled. One that is not finite is infinite."""
+    tf, halves = sys.modules["tensorflow"], []
+    for gradient in update.gradients:
+        if isinstance(gradient, tf.IndexedSlices):  # Slices of one row add up.
+            rows, places = tf.unique(gradient.indices)
+            gradient = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+        halves.append(tf.nn.l2_loss(tf.cast(gradient, tf.float32)))
+    norms = tf.sqrt(2 * tf.stack(halves)) / update.scale
+    return tf.where(tf.math.is_nan(norms), math.inf, norms)
+
+
+def _place() -> tuple[int, int]:
+    return threading.get_ident(), id(values.traced_graph())
