@@ -189,6 +189,7 @@ class BaseHook(HookCollections):
             return
         self._closed = True
         recorder, profiler = self._recorder, self._profiler
+        self._was_profiled = bool(profiler and profiler.enabled)
         closers = [self._detach, self._end_last_step]
         closers += [part.close for part in (self._stop, profiler, recorder) if part]
         try:
@@ -350,7 +351,7 @@ class BaseHook(HookCollections):
         saved += f" and {scalars} scalar{'s' * (scalars != 1)}" if scalars else ""
         if lost := self._faults.summary():
             logger.warning("%s to %s. Problems: %s.", saved, self.out_dir, lost)
-        elif not (steps or scalars):
+        elif not (steps or scalars or (self._was_profiled and self._counter.at)):
             seen = "None was due and held a tensor of a collection that is on."
             advice = seen if self._counter.at else f"No step was seen. {self._no_step_advice}"
             logger.warning("%s to %s. %s", saved, self.out_dir, advice)

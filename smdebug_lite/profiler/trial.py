@@ -9,6 +9,8 @@ import time
 from smdebug_lite.exceptions import NoMoreProfilerData
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
 from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.storage.system_file import SystemEvent
 from smdebug_lite.storage.trace_reader import TraceEvent
 
@@ -47,8 +49,11 @@ class ProfilerTrial:
         return self._framework.get_events(start_time, end_time)
 
     def job_finished(self) -> bool:
-        """Whether the job has ended, so that no more will be written."""
-        return trace_layout.has_ended(self._system.root)
+        """Whether the job has ended or was killed, so that no more will be written."""
+        root = self._system.root
+        latest = {attempt.worker: attempt for attempt in read_attempts(LocalStore(str(root)))}
+        gone = bool(latest) and all(attempt.is_running() is False for attempt in latest.values())
+        return gone or trace_layout.has_ended(root)
 
     def wait_for_data(self, end_time: float, start_time: float) -> None:
         """Wait until the job has written something after `end_time`, or has ended.

@@ -6,13 +6,12 @@ protobuf version, and no clash with TensorFlow's or TensorBoard's own classes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from smdebug_lite.exceptions import DamagedRecord
 
-# Each field is "name number type", where * marks a repeated one.
 _SCHEMA = {
     "Event": ("wall_time 1 double", "step 2 int64", "file_version 3 string", "summary 5 Summary"),
     "Summary": ("value 1 *Value",),
@@ -52,12 +51,17 @@ def event_class() -> Any:
 
 @cache
 def _classes() -> dict[str, Any]:
+    return message_classes(_SCHEMA)
+
+
+def message_classes(schema: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """A class for each message. A field is "name number type", where * marks a repeated one."""
     # All are made and held: protobuf 4 crashes once a nested message's class is garbage collected.
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     # proto2, so that a simple_value of 0 is written and can be told from a missing one.
-    file = descriptor_pb2.FileDescriptorProto(name="event.proto", syntax="proto2")
-    for message_name, fields in _SCHEMA.items():
+    file = descriptor_pb2.FileDescriptorProto(name="ours.proto", syntax="proto2")
+    for message_name, fields in schema.items():
         message = file.message_type.add(name=message_name)
         for name, number, kind in map(str.split, fields):
             field = message.field.add(name=name, number=int(number))
@@ -65,14 +69,14 @@ def _classes() -> dict[str, Any]:
             if kind == "*double":
                 field.options.packed = True
             kind = kind.lstrip("*")
-            if kind in _SCHEMA:
+            if kind in schema:
                 field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return {
-        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _SCHEMA
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in schema
     }
 
 

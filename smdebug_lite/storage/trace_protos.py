@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-# Each field is "name number type", where * marks a repeated one. Text is kept as bytes: a thread's
-# name may be cut in the middle of a character. A map is spelt as its list of entries.
+from smdebug_lite.storage.proto import message_classes
+
+# Text is kept as bytes: a thread's name may be cut in the middle of a character. A map is spelt as
+# its list of entries.
 _SCHEMA = {
     "XSpace": ("planes 1 *XPlane", "hostnames 4 *bytes"),
     "XPlane": (
@@ -54,22 +56,4 @@ def trace_message(name: str) -> Any:
 
 @cache
 def _classes() -> dict[str, Any]:
-    # Every class is kept: protobuf 4.22 crashes once that of a nested message has been collected.
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    file = descriptor_pb2.FileDescriptorProto(name="trace.proto", syntax="proto2")
-    kinds = descriptor_pb2.FieldDescriptorProto
-    for message_name, fields in _SCHEMA.items():
-        message = file.message_type.add(name=message_name)
-        for field_name, number, kind in map(str.split, fields):
-            bare = kind.lstrip("*")
-            message.field.add(
-                name=field_name,
-                number=int(number),
-                label=kinds.LABEL_OPTIONAL if bare == kind else kinds.LABEL_REPEATED,
-                type=getattr(kinds, f"TYPE_{bare.upper()}", kinds.TYPE_MESSAGE),
-                type_name=f".{bare}" if bare in _SCHEMA else None,
-            )
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return {n: message_factory.GetMessageClass(pool.FindMessageTypeByName(n)) for n in _SCHEMA}
+    return message_classes(_SCHEMA)

@@ -15,7 +15,7 @@ from torch import nn
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.pytorch import ReductionConfig, create_trial, get_hook
 from tests.pytorch.toys import Mlp, batch, sgd, train
-from tests.scripts import run_script, start_script
+from tests.scripts import ROOT, run_script, start_script
 
 SET_UP = """
         import os, sys, torch
@@ -180,7 +180,8 @@ def test_a_killed_run_reads_whole_and_can_be_resumed(tmp_path, hooked, finish):
         while True:
             step(*job)
     """
-    with start_script(tmp_path, source) as process:
+    profiled = {"SMPROFILER_CONFIG_PATH": str(ROOT / "config/profiler.json")}
+    with start_script(tmp_path, source, env=profiled) as process:
         try:
             while len(list(tmp_path.glob("run/index/*/*.json"))) < 40:
                 assert process.poll() is None, process.stderr.read()
@@ -190,6 +191,7 @@ def test_a_killed_run_reads_whole_and_can_be_resumed(tmp_path, hooked, finish):
             assert_whole(create_trial(tmp_path / "run", range_steps=(0, 40)))
         finally:
             process.kill()
+    assert create_trial(tmp_path / "run", profiler=True).job_finished()
     before = create_trial(tmp_path / "run")
     steps, last_scalar = before.steps(), before.tensor("scalar/step").steps()[-1]
     assert steps == list(range(len(steps)))
