@@ -6,6 +6,7 @@ import os
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,15 @@ def write_run(folder: str, steps: int, width: int, seed: int = 0) -> int:
     """
     rng, batch, total = np.random.default_rng(seed), width // 4, 0
     noise = rng.standard_normal(2 * width * width, np.float32)
+    starts = count(0, 7)
 
     def draw(*shape: int) -> np.ndarray:
-        start = rng.integers(width * width)
+        start = next(starts) % (width * width)
         return noise[start : start + np.prod(shape)].reshape(shape)
 
     with _Hook(folder, save_config=SaveConfig(save_interval=1), strict=True) as hook:
         for step in range(steps):
-            labels, loss = np.arange(4 * batch) % 2, np.float32(steps + 20 - step)
+            labels, loss = np.arange(4 * batch) % 2, np.float32(steps + 20 + seed - step)
             saved: list[tuple[str, str, Any]] = [
                 ("default", "hybridsequential0_input_0", draw(batch, 4, width // 8, 8)),
                 ("default", "embedding0_input_0", rng.integers(1000, size=(batch, 8))),

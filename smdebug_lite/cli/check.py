@@ -52,7 +52,7 @@ def check(
     profiler_dir: str | None,
     as_json: bool,
 ) -> int:
-    """Check a run for faults, with a default set of rules or with those named.
+    """Check a run for faults, with the default rules or those named.
 
     The exit status is 0 if nothing was found, 1 for issues, and 2 if it could not check.
     """

@@ -14,7 +14,7 @@ import numpy as np
 from smdebug_lite.cli import output
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.core.reductions import reduce_array
-from smdebug_lite.exceptions import SMDebugValueError, TensorUnavailable, TensorUnavailableForStep
+from smdebug_lite.exceptions import SMDebugValueError, TensorUnavailableForStep
 from smdebug_lite.storage.trace_layout import publishing
 from smdebug_lite.trials import Tensor, Trial, create_trial
 
@@ -57,7 +57,7 @@ def show(
         raise click.UsageError("Name the file to export to, as in -o weights.npy or -o loss.csv.")
     trial = create_trial(run)
     trial.dynamic_refresh = False
-    tensor, within = _tensor(trial, name), as_mode(mode or "GLOBAL")
+    tensor, within = trial.tensor(name), as_mode(mode or "GLOBAL")
     chosen = list(steps) or _steps(tensor, within, worker)
     with output.progress("Reading") as update:
 
@@ -79,14 +79,6 @@ def show(
         output.echo_json({"tensor": name, "file": os.path.abspath(file), "steps": chosen})
     else:
         click.echo(f"Wrote {len(chosen)} step{'s' * (len(chosen) != 1)} to {output.safe(file)}")
-
-
-def _tensor(trial: Trial, name: str) -> Tensor:
-    try:
-        return trial.tensor(name)
-    except TensorUnavailable as error:
-        error.args = (str(error).replace("trial.tensor_names()", "`smdebug-lite ls`"),)
-        raise
 
 
 def _steps(tensor: Tensor, mode: ModeKeys, worker: str | None) -> list[int]:

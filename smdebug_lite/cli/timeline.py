@@ -34,7 +34,7 @@ def timeline(
     profiler_dir: str | None,
     as_json: bool,
 ) -> None:
-    """Merge a run's profiles into one trace, for Perfetto and TensorBoard."""
+    """Merge a run's profiles into one trace for a viewer."""
     bounds = re.fullmatch(r"(\d+)(?::(\d+))?", steps or "0")
     if bounds is None or (mode and not steps):
         raise click.UsageError("Give --steps one step or a range, as in --steps 10:20.")

@@ -22,7 +22,6 @@ from smdebug_lite.debugger import job_files
 from smdebug_lite.debugger.hook_config import DebuggerHookConfig, TensorBoardOutputConfig
 from smdebug_lite.debugger.job import LocalJob
 from smdebug_lite.debugger.profiler_config import ProfilerConfig
-from smdebug_lite.debugger.rules import ProfilerRule
 from smdebug_lite.exceptions import (
     SMDebugFileNotFoundError,
     SMDebugRuntimeError,
@@ -80,7 +79,6 @@ def launch(
         )
     if profiler is None:
         needed = any(d.reads_samples or d.reads_spans for d in detectors)
-        needed = needed or any(isinstance(rule, ProfilerRule) for rule in listed)
         profiler = ProfilerConfig(disable_profiler=not needed)
     if profiler.system_monitor_interval_millis is not None:
         job_files.checked_interval(profiler.system_monitor_interval_millis)

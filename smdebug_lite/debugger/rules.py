@@ -61,7 +61,9 @@ class RuleBase:
             parameters["other_trials"] = [parameters.pop(key) for key in others]
         written = parameters.pop("action_json", None)
         actions = getattr(self, "actions", None) or parse_actions(written)
-        return RuleSpec(rule, parameters, actions, self.name, source)
+        return RuleSpec(
+            rule, parameters, actions, self.name, source, isinstance(self, ProfilerRule)
+        )
 
 
 class Rule(RuleBase):

@@ -12,7 +12,7 @@ from smdebug_lite.core.values import closest, split_patterns
 from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
 from smdebug_lite.rules.actions import AnyAction, StopTraining, as_actions
 from smdebug_lite.rules.builtin import DEFAULT_RULES, PROFILER_RULES, TENSOR_RULES
-from smdebug_lite.rules.custom import CustomRule
+from smdebug_lite.rules.custom import CustomProfilerRule, CustomRule
 from smdebug_lite.rules.detector import Detector
 from smdebug_lite.rules.rule import Rule
 
@@ -33,6 +33,7 @@ class RuleSpec:
     """A rule to run: a built-in one by name, a subclass of `Rule`, or a class in the file `source`.
 
     Its findings carry `name`, by default the rule's own. `actions` run when it finds issues.
+    With `profiler`, a rule of one's own gets the profiler's trial.
     """
 
     rule: str | type[Rule]
@@ -40,6 +41,7 @@ class RuleSpec:
     actions: Any = ()
     name: str | None = None
     source: str | os.PathLike[str] | None = None
+    profiler: bool = False
 
     @classmethod
     def parse(cls, text: str) -> RuleSpec:
@@ -84,7 +86,8 @@ def build(spec: RuleSpec) -> list[Detector]:
     """The rules that a spec stands for. Raises for a wrong name or parameter; runs no file."""
     if spec.source or not isinstance(spec.rule, str):
         source = os.fspath(spec.source) if spec.source else None
-        detector: Detector = CustomRule(spec.rule, source, spec.parameters)
+        kind = CustomProfilerRule if spec.profiler else CustomRule
+        detector: Detector = kind(spec.rule, source, spec.parameters)
     elif (name := known_name(spec.rule)) in SETS:
         return _members(name, spec)
     else:

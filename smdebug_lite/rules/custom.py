@@ -12,26 +12,27 @@ from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-import numpy as np
-
 from smdebug_lite.core.values import closest
 from smdebug_lite.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
+    NoMoreProfilerData,
     RuleEvaluationConditionMet,
     SMDebugFileNotFoundError,
     SMDebugTypeError,
     SMDebugValueError,
     StepNotYetAvailable,
 )
+from smdebug_lite.rules.builtin.system import TO_PROFILE
 from smdebug_lite.rules.detector import Detector, counted
 from smdebug_lite.rules.findings import Finding
+from smdebug_lite.rules.profiles import step_mode, step_of
 from smdebug_lite.rules.rule import Rule
 from smdebug_lite.rules.rule_invoker import UNAVAILABLE
-from smdebug_lite.storage.step_reader import TensorReader
+from smdebug_lite.storage.trace_reader import TraceEvent
 from smdebug_lite.trials import create_trial
 
-_TO_SAVE = "Save what it reads, with include_collections or include_regex."
+_LACKING = (*UNAVAILABLE, NoMoreData, NoMoreProfilerData, InsufficientInformationForRuleInvocation)
 
 
 def load_rule(path: str | os.PathLike[str], name: str) -> type[Rule]:
@@ -75,19 +76,10 @@ def rule_file(path: str | os.PathLike[str]) -> str:
     return full
 
 
-class SharedReader(TensorReader):
-    """Keeps what is read at one step, so that users' rules share it with all the others."""
-
-    shared: dict[tuple[str, str], np.ndarray]
-
-    def read(self, key: str, name: str, start: int, length: int, sealed: bool) -> np.ndarray:
-        if (key, name) not in self.shared:
-            self.shared[key, name] = super().read(key, name, start, length, sealed)
-        return self.shared[key, name].copy()
-
-
 class CustomRule(Detector):
     """Makes the user's rule once the run has a step, and invokes it at each saved step."""
+
+    to_save = "Save what it reads, with include_collections or include_regex."
 
     def __init__(
         self, rule: type[Rule] | str, source: str | None, given: Mapping[str, Any]
@@ -102,11 +94,7 @@ class CustomRule(Detector):
         self._lacking: str | None = None
 
     def begin(self) -> None:
-        reader = self.source.run.reader
-        if not isinstance(reader, SharedReader):
-            reader = self.source.run.reader = SharedReader(self.source.store)
-            reader.shared = {}
-            self.source.after_step = reader.shared.clear
+        self.source.reader.sharing = True
         if isinstance(self._class, str):
             self._class = load_rule(self._file or "", self._class)
 
@@ -121,23 +109,27 @@ class CustomRule(Detector):
                 self._evaluated += 1
             except StepNotYetAvailable:
                 return  # It needs a later step, which must not hold up the other rules.
-            except (*UNAVAILABLE, NoMoreData, InsufficientInformationForRuleInvocation) as error:
+            except _LACKING as error:
                 self._lacking = self._lacking or str(error)
             self._waiting.popleft()
 
     def conclude(self) -> Finding:
         if not self._evaluated:
-            return self.lacks(self._lacking or "The run has no saved step for it.", _TO_SAVE)
-        return self.passes(f"Its condition is not met at {counted(self._evaluated, 'saved step')}.")
+            return self.lacks(self._lacking or "The run has no step for it.", self.to_save)
+        return self.passes(f"Its condition is not met at {counted(self._evaluated, 'step')}.")
 
     def _evaluate(self, step: int) -> None:
         self._rule = self._rule or self._make()
         try:
-            finding = self._rule._evaluate(step, timeout=0)
+            if type(self._rule).invoke is not Rule.invoke:
+                self._rule.invoke(step)
+            elif finding := self._rule._evaluate(step, timeout=0):
+                self.finding = dataclasses.replace(finding, rule=self.name)
         except RuleEvaluationConditionMet as met:
             self.fire(met.step, None, None, str(met))
-        else:
-            self.finding = finding and dataclasses.replace(finding, rule=self.name)
+
+    def _trial(self) -> Any:
+        return self.source.trial
 
     def _make(self) -> Rule:
         assert isinstance(self._class, type)
@@ -150,16 +142,35 @@ class CustomRule(Detector):
         if action and action.default is action.empty:
             arguments.setdefault("action_str", "")
         try:
-            signature.bind(self.source.trial, **arguments)
+            signature.bind(None, **arguments)
         except TypeError as error:
             unknown = next((key for key in arguments if key not in signature.parameters), "")
             hint = closest(unknown, list(signature.parameters)[1:]) if unknown else ""
             raise SMDebugTypeError(
                 f"{self._class.__name__}{signature} does not fit its parameters: {error}.{hint}"
             ) from None
-        rule = self._class(self.source.trial, **arguments)
+        rule = self._class(self._trial(), **arguments)
         if not hasattr(rule, "req_tensors"):
             raise SMDebugTypeError(
                 f"{self._class.__name__}.__init__ must call super().__init__(base_trial)."
             )
         return rule
+
+
+class CustomProfilerRule(CustomRule):
+    """Gives the user's rule the profiler's trial, and invokes it at each step of the timeline."""
+
+    to_save = TO_PROFILE
+    reads_spans = True
+    _latest = -1
+
+    def end_step(self, step: int) -> None:
+        pass
+
+    def span(self, event: TraceEvent) -> None:
+        if step_mode(event) and (step := step_of(event)) is not None and step > self._latest:
+            self._latest = step
+            self._waiting.append(step)
+
+    def _trial(self) -> Any:
+        return create_trial(self.source.profiler_dir, profiler=True)

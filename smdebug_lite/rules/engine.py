@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import DamagedRecord, SMDebugError
 from smdebug_lite.rules.detector import Detector, counted
 from smdebug_lite.rules.findings import Finding, Status
@@ -103,7 +102,7 @@ class Engine:
             for name, detectors in self._route(part.names) if route is None else route:
                 self._show(source.saved(name, worker, part), detectors)
         self._end_step(self._active, step)
-        source.after_step()
+        source.reader.end_step()
 
     def _show(self, tensor: Saved, detectors: Iterable[Detector]) -> None:
         for detector in detectors:
@@ -164,7 +163,7 @@ class Engine:
         run = self.source.run
         eager = [detector for detector in self._positions if detector not in self._with_tensors]
         if eager and run.job.num_workers == 1 and not self.source.ended:
-            latest = max(next(reversed(s.positions(ModeKeys.GLOBAL))) for s in run.all_series())
+            latest = max(series.last_step for series in run.all_series())
             self._show_scalars(eager, latest - 1)
 
     def _show_profiles(self, last: bool) -> None:

@@ -160,4 +160,4 @@ class LiveRules:
 def _as_data(spec: RuleSpec) -> dict[str, Any]:
     source = spec.source and os.path.abspath(os.path.expanduser(spec.source))
     parameters = {k: getattr(value, "pattern", value) for k, value in spec.parameters.items()}
-    return {"rule": spec.rule, "parameters": plain(parameters), "name": spec.name, "source": source}
+    return plain({**vars(spec), "parameters": parameters, "source": source, "actions": ()})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
@@ -124,7 +125,16 @@ class Saved:
         """Roughly the sum; NaN without a value."""
         if (flat := self.flat) is None:
             return math.nan
-        return sum(float(np.einsum("i->", block)) for block in _blocks(flat))
+        ones = _ones(flat.dtype)
+        if flat.size <= _BLOCK:
+            return float(flat.dot(ones[: flat.size]))
+        return sum(float(block.dot(ones[: block.size])) for block in _blocks(flat))
+
+
+@cache
+def _ones(dtype: np.dtype) -> np.ndarray:
+    """A product with these is several times faster than NumPy's own sum."""
+    return np.ones(_BLOCK, dtype)
 
 
 def _blocks(flat: np.ndarray) -> Iterator[np.ndarray]:

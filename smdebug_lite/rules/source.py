@@ -7,15 +7,18 @@ import os
 import re
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
 from smdebug_lite.rules.saved import Saved
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.attempts import Attempt, read_attempts
+from smdebug_lite.storage.step_reader import TensorReader
 from smdebug_lite.storage.stop_request import read_note
 from smdebug_lite.storage.store import LocalStore, local_path
 from smdebug_lite.trials import Tensor, Trial, create_trial
@@ -25,6 +28,29 @@ from smdebug_lite.trials.steps import Names, Part
 LAUNCH_FILE = "config/launch.json"
 
 _MODES = {mode.value: mode for mode in ModeKeys}
+
+
+class StepReader(TensorReader):
+    """Keeps nothing beyond a step. With `sharing`, each reader gets a copy of the one read."""
+
+    def __init__(self, store: LocalStore) -> None:
+        super().__init__(store)
+        self.sharing = False
+        self._shared: dict[tuple[str, str], np.ndarray] = {}
+
+    def read(self, key: str, name: str, start: int, length: int, sealed: bool) -> np.ndarray:
+        if not self.sharing:
+            return super().read(key, name, start, length, sealed)
+        if (key, name) not in self._shared:
+            self._shared[key, name] = super().read(key, name, start, length, sealed)
+        return self._shared[key, name].copy()
+
+    def end_step(self) -> None:
+        """Let go of the step's values and files."""
+        self._shared.clear()
+        self._kept.clear()
+        self._reads.clear()
+        self._kept_bytes = 0
 
 
 class Source:
@@ -46,7 +72,7 @@ class Source:
         self.trial.dynamic_refresh = False
         self.run = self.trial._run
         self.ended = False
-        self.after_step: Callable[[], None] = lambda: None  # For whoever keeps a step's values.
+        self.reader = self.run.reader = StepReader(self.store)
         self._supervised = supervised
         self._tensors: dict[str, Tensor] = {}
 
@@ -113,9 +139,9 @@ class Source:
         return sorted(filter(re.compile(pattern).search, self.run.tensor_names()))
 
     def in_collection(self, name: str, collections: Iterable[str]) -> bool:
-        """Whether a tensor is a member of one of these collections."""
+        """Whether a tensor is a member of one of these collections. All are members of "all"."""
         known = self.run.job.collections
-        return any(c in known and (c == "all" or known[c].matches(name)) for c in collections)
+        return any(c == "all" or (c in known and known[c].matches(name)) for c in collections)
 
     def attempts(self) -> list[Attempt]:
         """Each worker's starts of the job, oldest first."""

@@ -3,6 +3,7 @@ import textwrap
 
 import pytest
 
+from smdebug_lite.debugger import ProfilerRule
 from smdebug_lite.exceptions import NoMoreData, RuleEvaluationConditionMet, SMDebugValueError
 from smdebug_lite.rules import Rule, RuleSpec, check, invoke_rule, load_rule
 from smdebug_lite.rules.catalog import build
@@ -60,7 +61,7 @@ def test_invoke_rule_raises_on_request(trial):
 def test_a_class_runs_in_check_with_its_parameters(trial):
     assert one(trial, Above).step == 4
     assert one(trial, RuleSpec(Above, {"limit": "7"})).step == 8
-    assert "4 saved steps" in one(trial, RuleSpec(Above, {"limit": 9})).message
+    assert "4 steps" in one(trial, RuleSpec(Above, {"limit": 9})).message
     wrong = one(trial, RuleSpec(Above, {"limt": 9}))
     assert wrong.status == "Error" and "Closest: 'limit'" in wrong.message
 
@@ -132,3 +133,19 @@ def test_a_broken_rule_file_says_what_is_wrong(trial, tmp_path, source, said):
     (file := tmp_path / "mine.py").write_text(source)
     finding = one(trial, f"{file}:Mine")
     assert finding.status == "Error" and said in finding.message
+
+
+def test_a_custom_profiler_rule_gets_the_profilers_trial(smdebug_run, tmp_path):
+    source = """
+        from smdebug_lite.exceptions import RuleEvaluationConditionMet
+        from smdebug_lite.rules import Rule
+
+        class Mine(Rule):
+            def invoke(self, step):
+                if step == 3 and self.base_trial.get_framework_metrics(0, 1e18):
+                    raise RuleEvaluationConditionMet(self.rule_name, step)
+        """
+    (file := tmp_path / "mine.py").write_text(textwrap.dedent(source))
+    rule = ProfilerRule.custom("Slow", source=str(file), rule_to_invoke="Mine")
+    finding = one(smdebug_run("pytorch_profiler"), rule)
+    assert (finding.rule, finding.status, finding.step) == ("Slow", "IssuesFound", 3)

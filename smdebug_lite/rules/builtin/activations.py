@@ -67,7 +67,9 @@ class _UnitRule(TensorRule):
         rows = active.reshape(math.prod(active.shape[:axis]), -1).view(np.uint8)
         # Summing in the narrowest type that cannot overflow is several times faster.
         counts = rows.sum(axis=0, dtype=np.min_scalar_type(len(rows)))
-        counts = counts.reshape(units, -1).sum(axis=1, dtype=np.int64)
+        if len(counts) > units:
+            counts = counts.reshape(units, -1).sum(axis=1)
+        counts = counts.astype(np.int64)
         activity = self._activity.get(tensor.key)
         if activity is None or activity.units != units:
             activity = self._activity[tensor.key] = _Activity(units)

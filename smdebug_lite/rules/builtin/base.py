@@ -24,7 +24,7 @@ class TensorRule(Detector):
 
     # What it reads, in the singular, and the setting that saves it.
     subject: ClassVar[str] = "tensor"
-    to_save: ClassVar[str] = ""
+    to_save = ""
     # Finds the tensors that a user may have meant, when the rule's patterns find none.
     lookalikes: ClassVar[str | None] = None
     # Why saved values may not suffice, and the setting that helps.
@@ -88,7 +88,7 @@ class TensorRule(Detector):
         places = [f"in the collection {c!r}" for c in collections[:1]]
         places += [f"that matches '{'|'.join(regexes)}'"] * bool(regexes)
         if self.to_save and not self.lookalikes:
-            return f"The run has no {self.subject}."
+            return f"The run has no {self.subject} for this rule."
         message = f"The run has no {self.subject} {' or '.join(places)}."
         if alike := self.source.names(self.lookalikes) if self.lookalikes else []:
             return f"{message} It has {some(alike)}."

@@ -186,3 +186,4 @@ class SimilarAcrossRuns(Selecting):
                 )
                 self.suspect(alike[0], message, other_run=other.path, tensors=len(alike))
             self._alike[other] = []
+            other.reader.end_step()

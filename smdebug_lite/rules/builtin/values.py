@@ -71,9 +71,13 @@ class ExplodingTensor(Selecting):
         "a float16 overflow or NaN in the data."
     )
 
+    def set_up(self) -> None:
+        super().set_up()
+        self._chosen = bool(self.collection_names or self.tensor_regex)
+        self.to_save = "" if self._chosen else VanishingGradient.to_save
+
     def collections(self) -> dict[str, dict[str, str]]:
-        chosen = self.collection_names or self.tensor_regex
-        return super().collections() if chosen else {"gradients": {}}
+        return super().collections() if self._chosen else {"gradients": {}}
 
     def look(self, tensor: Saved) -> None:
         if _OVERFLOW in tensor.marks and self.source.in_collection(tensor.name, ["gradients"]):
@@ -119,6 +123,8 @@ class AllZero(Selecting):
         if (flat := tensor.flat) is None:
             return self._judge_reductions(tensor)
         self.judged(tensor)
+        if self.threshold == 100 and (flat.item(0) or flat.item(-1) or flat.item(flat.size // 2)):
+            return
         size, nonzero = flat.size, 0
         for piece in pieces(size):
             nonzero += int(np.count_nonzero(flat[piece] != 0))
