@@ -13,6 +13,7 @@ from smdebug_lite.rules import SMS, Email, Finding, Status, StopTraining, Webhoo
 from smdebug_lite.rules.actions import Action
 from smdebug_lite.rules.catalog import DEFAULT
 from smdebug_lite.rules.detector import counted
+from smdebug_lite.rules.diagnosis import RULE_NAMES
 from smdebug_lite.rules.findings import exit_status
 
 _COLOURS = {Status.ISSUES_FOUND: "red", Status.ERROR: "red", Status.NOT_ENOUGH_DATA: "yellow"}
@@ -112,6 +113,9 @@ def echo_findings(findings: Sequence[Finding], printed: set[tuple[str, str | Non
             folded.setdefault(finding.status, []).append(finding.rule)
         elif (finding.rule, finding.part_of) not in printed:
             echo_finding(finding)
+        elif finding.consequences:
+            led_to = ", ".join(consequence.rule for consequence in finding.consequences)
+            output.echo_paragraph(f"{finding.rule} led to {led_to}.")
         for action in finding.actions:
             outcome = "done" if action["ok"] else "failed"
             line = f"{action['action']} for {finding.rule}: {outcome}. {action['detail']}"
@@ -120,9 +124,14 @@ def echo_findings(findings: Sequence[Finding], printed: set[tuple[str, str | Non
         output.echo_paragraph(f"{status}: {', '.join(names)}", fg=_COLOURS.get(status, "green"))
         if status is Status.NOT_ENOUGH_DATA:
             output.echo_paragraph("Name one with --rule to see what it needs.", indent=2)
-    if len(findings) > 1:
+    if len(findings) > 1 and not all(_is_cause(finding) for finding in findings):
         counts = Counter(finding.status for finding in findings)
         tally = [
             f"{counts[status]} {words}" for status, words in _IN_WORDS.items() if counts[status]
         ]
         click.echo(f"\nOf {counted(len(findings), 'rule')}, {', '.join(tally)}.")
+
+
+def _is_cause(finding: Finding) -> bool:
+    """The diagnosis lists only what it found, so that a tally would mislead."""
+    return finding.rule in RULE_NAMES and finding.status is Status.ISSUES_FOUND

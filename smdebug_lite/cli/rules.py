@@ -9,8 +9,12 @@ import click
 from smdebug_lite.cli import output
 from smdebug_lite.rules.builtin import PROFILER_RULES
 from smdebug_lite.rules.catalog import BUILT_IN, DEFAULT, PROFILER_REPORT, SETS, known_name
+from smdebug_lite.rules.diagnosis import RULE_NAMES
 
-_ABOUT_SETS = {PROFILER_REPORT: "Runs every profiler rule", DEFAULT: "What a bare `check` runs"}
+_ABOUT_SETS = {
+    PROFILER_REPORT: "Runs every profiler rule",
+    DEFAULT: "What a bare `check` runs, unless the run was watched and gets the diagnosis",
+}
 
 
 @click.command()
@@ -40,9 +44,10 @@ def _entry(name: str) -> dict[str, Any]:
         summary = f"{_ABOUT_SETS[name]}: {members}. It takes <Rule>_<parameter>."
         return {"name": name, "kind": "set", "summary": summary, "parameters": []}
     rule = BUILT_IN[name]
+    kind = "profiler" if rule in PROFILER_RULES else "tensor"
     return {
         "name": name,
-        "kind": "profiler" if rule in PROFILER_RULES else "tensor",
+        "kind": "diagnosis" if name in RULE_NAMES else kind,
         "summary": rule.summary(),
         "parameters": [
             {"name": key, "default": parameter.default, "about": parameter.about}

@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from smdebug_lite.rules.actions import Dispatcher
+from smdebug_lite.rules.actions import Dispatcher, as_actions
 from smdebug_lite.rules.catalog import actions_of, as_specs, build
 from smdebug_lite.rules.detector import Detector
+from smdebug_lite.rules.diagnosis import diagnose
+from smdebug_lite.rules.diagnosis.rules import Pace, is_watched
 from smdebug_lite.rules.engine import POLL_SECONDS, Engine, OnProgress
-from smdebug_lite.rules.findings import Finding, by_weight
+from smdebug_lite.rules.findings import Finding, Status, by_weight
 from smdebug_lite.rules.source import Source
 from smdebug_lite.trials import Trial
 
@@ -36,6 +38,7 @@ def check(
 ) -> list[Finding]:
     """Run rules on a run, and return a finding for each: issues first, the earliest leading.
 
+    With no `rules`, a run that was watched gets the diagnosis instead, root cause first.
     `rules` is one or a list of: text as `--rule` takes it, a subclass of `Rule`, a `RuleSpec`, or a
     rule of `smdebug_lite.debugger`. With `follow`, it waits for the run to appear and returns once
     the job has ended or every rule has fired. `actions` run for each rule that finds issues.
@@ -56,12 +59,50 @@ def check(
 
     engine = Engine(source, list(to_do), deliver, on_progress)
     try:
-        engine.advance()
-        while follow and not engine.done:
-            time.sleep(POLL_SECONDS)
+        while not (watched := rules is None and is_watched(source)):
             engine.advance()
+            if not follow or (engine.done and not (rules is None and is_watched(source))):
+                break
+            time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:
         if not follow:
             raise
         raise Interrupted(by_weight(dispatcher.finish(engine.finish()))) from None
+    if watched:
+        return _diagnose(source, follow, dispatcher, actions, on_finding or (lambda finding: None))
     return by_weight(dispatcher.finish(engine.finish()))
+
+
+def _diagnose(
+    source: Source,
+    follow: bool,
+    dispatcher: Dispatcher,
+    actions: Any,
+    on_finding: Callable[[Finding], None],
+) -> list[Finding]:
+    told: set[str] = set()
+    pace = Pace()
+
+    def examine() -> list[Finding]:
+        findings = diagnose(source.trial, source.ended)
+        for finding in findings:
+            if finding.status is Status.ISSUES_FOUND and finding.rule not in told:
+                told.add(finding.rule)
+                dispatcher.start(finding, as_actions(actions))
+                on_finding(finding)
+        return findings
+
+    source.refresh()
+    try:
+        while follow and not source.ended:
+            if pace.is_due():
+                examine()
+                pace.rest()
+            time.sleep(POLL_SECONDS)
+            source.refresh()
+    except KeyboardInterrupt:
+        raise Interrupted(dispatcher.finish(examine())) from None
+    findings = examine()
+    if findings[0].status is not Status.ISSUES_FOUND:
+        on_finding(findings[0])
+    return dispatcher.finish(findings)

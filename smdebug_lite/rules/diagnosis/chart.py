@@ -36,19 +36,29 @@ class Table:
             self._columns[column] = self._vitals[column][self._rows].astype(np.float64)
         return self._columns[column]
 
+    def latest(self, share: float) -> np.ndarray:
+        """A mask of the rows in the last part of the run."""
+        return self.steps >= self.steps[-1] - share * (self.steps[-1] - self.steps[0])
+
     def only(self, chosen: np.ndarray) -> Table:
         """The rows that a mask or a list of positions chooses."""
         return Table(self._vitals, self._rows[chosen])
 
 
 class Chart:
-    """Steps that the loss scaler skipped are left out, and so is all that follows a lasting NaN."""
+    """Steps that the loss scaler skipped are left out, and so are those that are not finite."""
 
-    def __init__(self, trial: Trial, worker: str | None, ended: bool) -> None:
+    def __init__(self, trial: Trial, worker: str, incidents: list[Incident], ended: bool) -> None:
         self.trial, self.worker, self.ended = trial, worker, ended
-        self._vitals = trial.vitals(STEPS, worker)
+        self._vitals = self.vitals(STEPS)
         self.all_steps = Table(self._vitals)
-        self.incidents = [i for i in trial.incidents() if worker in (None, i.worker)]
+        self.incidents = [incident for incident in incidents if incident.worker == worker]
+
+    def vitals(self, table: str) -> Vitals:
+        """A whole table, as far as it had been read."""
+        follower = self.trial._run.vitals
+        known = self.worker in follower.workers()
+        return follower.table(table, self.worker) if known else Vitals(table, [])
 
     @cached_property
     def steps(self) -> Table:
@@ -57,9 +67,6 @@ class Chart:
         made = table["skipped"] != 1
         bad = (table["has_loss"] == 1) & ~np.isfinite(table["loss"])
         bad |= np.isinf(table["gradient_norm"])
-        sound = np.flatnonzero(made & ~bad & (table["has_loss"] == 1))
-        if len(sound) and bad[sound[-1] :].any():
-            made[sound[-1] + 1 :] = False
         return table.only(made & ~bad)
 
     @cached_property
@@ -93,7 +100,7 @@ class Chart:
         return Finding(rule, status, message, advice, int(step), self.worker, where, numbers)
 
     def _of_layers(self, name: str) -> Table:
-        vitals = self.trial.vitals(name, self.worker)
+        vitals = self.vitals(name)
         rows = np.flatnonzero(np.isin(vitals.steps, self.steps.steps))
         if len(rows) > _MAX_ROWS:
             # In runs of four, so that optimizers which take turns all stay in view.
@@ -104,9 +111,54 @@ class Chart:
 
 @dataclass(frozen=True)
 class Check:
-    """One rule of the diagnosis. `lacks` gives what it would need, if a chart has too little."""
+    """One rule of the diagnosis.
+
+    It is asked once there are `least_steps`; while the job runs, once there are `live_steps`, so
+    that it does not take a slow start for a fault. `table` is what it needs besides the steps.
+    """
 
     name: str
     summary: str
     find: Callable[[Chart], Finding | None]
-    lacks: Callable[[Chart], str | None] = lambda chart: None
+    least_steps: int = 0
+    live_steps: int = 0
+    table: str = STEPS
+    per_worker: bool = False  # Else the first worker speaks for all, as they share a model.
+
+    def steps_needed(self, ended: bool) -> int:
+        """How many training steps it takes to judge."""
+        return self.least_steps if ended else max(self.least_steps, self.live_steps)
+
+
+def longest_run(flags: np.ndarray) -> tuple[int, int]:
+    """The start and the end of the longest stretch of true values."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    if not len(edges):
+        return 0, 0
+    longest = 2 * int(np.argmax(edges[1::2] - edges[::2]))
+    return int(edges[longest]), int(edges[longest + 1])
+
+
+def first_window(flags: np.ndarray, width: int, at_least: int) -> int | None:
+    """The first true value in the first window that holds `at_least` of them."""
+    sums = np.cumsum(np.concatenate([[0], flags]))
+    starts = np.flatnonzero(sums[width:] - sums[:-width] >= at_least)
+    return int(starts[0] + np.argmax(flags[starts[0] :])) if len(starts) else None
+
+
+def in_blocks(values: np.ndarray, width: int) -> np.ndarray:
+    """A row for each whole block of values."""
+    return values[: len(values) // width * width].reshape(-1, width)
+
+
+def medians(values: np.ndarray) -> np.ndarray:
+    """Each column's lower median, NaN aside. Unlike numpy's, it never warns."""
+    if not len(values):
+        return np.full(values.shape[1:], np.nan)
+    middle = np.maximum((~np.isnan(values)).sum(0) - 1, 0) // 2
+    return np.take_along_axis(np.sort(values, 0), np.asarray(middle)[None], 0)[0]
+
+
+def layer_of(parameter: str) -> str:
+    """The path of a parameter's layer, in PyTorch's or Keras's spelling."""
+    return parameter[: max(parameter.rfind("."), parameter.rfind("/"), 0)] or parameter

@@ -5,9 +5,11 @@ from __future__ import annotations
 from smdebug_lite.core.vitals import Incident
 from smdebug_lite.rules.diagnosis.chart import Chart, Check
 from smdebug_lite.rules.findings import Finding
+from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.store import LocalStore
 
 _NON_FINITE_ADVICE = {
-    "batch": "Find where the data gets this value: a missing entry, or a division in preprocessing.",
+    "batch": "Find where the data gets it: a missing entry, or a division in preprocessing.",
     "forward": "Guard that operation with an epsilon or a clamp, or compute it in float32.",
     "loss": "Use a loss that takes logits, guard its log or division, and check the labels.",
     "backward": "Look for sqrt, log, a norm or a division at 0, also in a branch of `where`.",
@@ -68,11 +70,13 @@ def _went_on(chart: Chart, incident: Incident) -> bool:
 
 def _was_cut_off(chart: Chart) -> bool:
     """Whether the job is over, and did not come to its own end."""
-    return chart.ended and (bool(chart.incidents_of("crash")) or not chart.trial.loaded_all_steps)
+    attempts = [a for a in read_attempts(LocalStore(chart.trial.path)) if a.worker == chart.worker]
+    killed = bool(attempts) and attempts[-1].end_us is None
+    return chart.ended and (killed or bool(chart.incidents_of("crash")))
 
 
 NON_FINITE_ORIGIN = Check(
-    "NonFiniteOrigin", "Where a NaN or an infinity began.", _non_finite_origin
+    "NonFiniteOrigin", "Where a NaN or an infinity began.", _non_finite_origin, per_worker=True
 )
-OUT_OF_MEMORY = Check("OutOfMemory", "The job ran out of memory.", _out_of_memory)
-STALL = Check("Stall", "The job stood still.", _stall)
+OUT_OF_MEMORY = Check("OutOfMemory", "The job ran out of memory.", _out_of_memory, per_worker=True)
+STALL = Check("Stall", "The job stood still.", _stall, per_worker=True)

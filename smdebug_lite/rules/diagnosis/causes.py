@@ -1,0 +1,56 @@
+"""Which finding explains which, and so which comes first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from smdebug_lite.rules.diagnosis import costs, incidents, losses, parameters, progress, units
+from smdebug_lite.rules.findings import Finding
+
+_STARVED = {"GradientsVanish", "NoGradient", "NotUpdated", "LossNotMoving"}
+_BLOCKED = {"DeadUnits", "SaturatedUnits", *_STARVED}
+
+# Each check with the rules whose findings it explains. A cause stands before its consequences, and
+# otherwise the graver before the lesser.
+_EXPLAINS = {
+    progress.GRADIENTS_NOT_CLEARED: {"Divergence", "LossSpike", "Overfitting", *_BLOCKED}
+    - {"NoGradient", "NotUpdated"},
+    losses.DIVERGENCE: {"NonFiniteOrigin", "LossSpike", "Overfitting", *_BLOCKED},
+    incidents.NON_FINITE_ORIGIN: {"LossSpike", *_BLOCKED},
+    progress.ZERO_LEARNING_RATE: {"NotUpdated", "LossNotMoving", "GradientsVanish"},
+    losses.LOSS_SPIKE: {"Overfitting", *_BLOCKED},
+    units.DEAD_UNITS: _STARVED,
+    units.SATURATED_UNITS: _STARVED,
+    parameters.NO_GRADIENT: {"LossNotMoving"},
+    parameters.VANISHING_GRADIENTS: {"NotUpdated", "LossNotMoving"},
+    parameters.NOT_UPDATED: {"LossNotMoving"},
+    progress.LOSS_NOT_MOVING: set(),
+    costs.GROWING_MEMORY: {"OutOfMemory", "SlowSteps"},
+    incidents.OUT_OF_MEMORY: set(),
+    incidents.STALL: {"SlowSteps"},
+    progress.OVERFITTING: set(),
+    costs.INPUT_BOUND: {"SlowSteps"},
+    costs.SLOW_STEPS: set(),
+}
+CHECKS = {check.name: check for check in _EXPLAINS}
+
+# These happen at a step, and so explain nothing that began well before it.
+_EVENTS = {"Divergence", "NonFiniteOrigin", "LossSpike"}
+_SLACK_STEPS = 20
+
+
+def fold(findings: list[Finding]) -> list[Finding]:
+    """The root causes, each with its consequences. `findings` are in the order of `CHECKS`."""
+    families: list[list[Finding]] = []
+    for finding in findings:
+        family = next((f for f in families if any(_explains(c, finding) for c in f)), None)
+        if family is None:
+            families.append([finding])
+        else:
+            family.append(finding)
+    return [replace(root, consequences=tuple(rest)) for root, *rest in families]
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    earlier = (effect.step or 0) < (cause.step or 0) - _SLACK_STEPS
+    return effect.rule in _EXPLAINS[CHECKS[cause.rule]] and not (earlier and cause.rule in _EVENTS)
