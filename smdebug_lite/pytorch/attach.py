@@ -41,7 +41,9 @@ def contained(callback: Callable[..., Any], faults: Faults) -> Callable[..., Any
     return wrapper
 
 
-def guard_forward(module: nn.Module, callback: Callable[..., None], faults: Faults) -> Any:
+def guard_forward(
+    module: nn.Module, callback: Callable[..., None], arity: int, faults: Faults
+) -> Any:
     """A module hook that calls `callback` with its other arguments, on real forward passes only."""
     original = weakref.ref(module)
 
@@ -51,6 +53,8 @@ def guard_forward(module: nn.Module, callback: Callable[..., None], faults: Faul
         # Not the job's own forward pass: a replica that shares the module's hook tables, a
         # checkpointed part that is run again during backward, or an export.
         if called is not original() or backward_id() != -1 or is_jit_tracing():
+            return
+        if len(args) != arity:  # Removed during this very call: torch then leaves out the kwargs.
             return
         try:
             callback(*args)
@@ -91,15 +95,15 @@ class Attachments:
 
     def before(self, module: nn.Module, callback: Callable[[Any, Any], None]) -> None:
         """Call `callback(args, kwargs)` before each forward pass."""
-        hook = guard_forward(module, callback, self._faults)
+        hook = guard_forward(module, callback, 2, self._faults)
         self._hide(module, module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def after(
-        self, module: nn.Module, callback: Callable[[Any, Any, Any], None], always: bool = False
+        self, module: nn.Module, callback: Callable[[Any, Any, Any], None], **options: bool
     ) -> None:
-        """Call `callback(args, kwargs, output)` after each; with `always`, also if it raises."""
-        hook = guard_forward(module, callback, self._faults)
-        self._hide(module, module.register_forward_hook(hook, with_kwargs=True, always_call=always))
+        """Call `callback(args, kwargs, output)` after each. `options` are torch's own."""
+        hook = guard_forward(module, callback, 3, self._faults)
+        self._hide(module, module.register_forward_hook(hook, with_kwargs=True, **options))
 
     def remove(self) -> None:
         """Leave the modules as they were."""

@@ -68,13 +68,13 @@ class ModelCalls:
         if awaits is not self._awaits_return:
             self._awaits_return, model = awaits, self.model()
             if awaits and model is not None:
-                self._for_return.after(model, self._returned, always=True)
+                self._for_return.after(model, self._returned, always_call=True)
             else:
                 self._for_return.remove()
 
-    def _returned(self, *args_kwargs_output: Any) -> None:
+    def _returned(self, args: Any, kwargs: Any, output: Any) -> None:
         if not self._in_wrapper:
-            self._on_return(self.label, args_kwargs_output[-1])
+            self._on_return(self.label, output)
 
     def _wrapper_called(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._for_return.remove()  # Else the graph would be traced with it, and again without.

@@ -81,9 +81,12 @@ class Around:
         self._stand_in: partial[Any] | None = None
         if module._compiled_call_impl is None:
             self._hooks.before(module, before)
-            self._hooks.after(module, after, always=True)
+            self._hooks.after(module, after, always_call=True)
         else:  # Its hooks would be traced. Module.__getstate__ leaves this attribute out of copies.
-            guarded = (guard_forward(module, callback, faults) for callback in (before, after))
+            guarded = (
+                guard_forward(module, before, 2, faults),
+                guard_forward(module, after, 3, faults),
+            )
             self._stand_in = partial(_between, module._compiled_call_impl, *guarded, self._module)
             module._compiled_call_impl = self._stand_in
 

@@ -268,6 +268,24 @@ def test_a_parameter_that_no_optimizer_holds(watched):
     assert table["update_ratio"][0, 0] == 0 and np.isnan(table["gradient_norm"][0, 1])
 
 
+def test_a_model_that_is_one_layer_and_an_optimizer_of_another(watched):
+    model = nn.Linear(4, 2)
+    trial = watched(lambda hook: train(model, sgd(nn.Linear(4, 2)), 3), model)
+    assert trial.vitals("activations").steps.tolist() == trial.vitals().steps.tolist() == [0, 1, 2]
+    assert not trial.vitals("parameters")["optimized"].any()
+
+
+def test_updates_within_backward_share_a_step_and_give_no_partial_norm(watched):
+    model = Mlp()
+    optimizers = {p: torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(
+            lambda p: optimizers[p].step() or optimizers[p].zero_grad()
+        )
+    vitals = watched(lambda _: [model(batch(k)).sum().backward() for k in range(3)], model).vitals()
+    assert len(vitals) == 3 and np.isnan(vitals["gradient_norm"]).all()
+
+
 def test_it_takes_the_hooks_options(watched):
     model, outputs = Mlp(), []
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from functools import partial
 from time import perf_counter
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from smdebug_lite.capture.flight.figures import activation_table
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.vitals import ACTIVATIONS, ActivationVitals, Layout
 from smdebug_lite.pytorch import compiled
@@ -29,8 +29,6 @@ _MAX_LAYERS = 4000
 
 _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
 _CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.Embedding, nn.RNNBase)
-# mean, std, min, max, dead, and the shares of values near 1 or -1 and near 0.
-_PARTS = 7
 
 
 class ActivationSample:
@@ -47,12 +45,8 @@ class ActivationSample:
 
     def table(self) -> np.ndarray:
         """A row of `ActivationVitals` for each layer."""
-        parts = iter(np.reshape(value_of(self.reading), (-1, _PARTS)).tolist())
-        rows = []
-        for _, with_input in self.layers.values():
-            of_input = _figures(*next(parts))[3:] if with_input else ()
-            rows.append(ActivationVitals(*_figures(*next(parts)), *of_input))
-        return np.array(rows)
+        with_input = (taken for _, taken in self.layers.values())
+        return activation_table(value_of(self.reading), with_input)
 
 
 class ActivationProbe:
@@ -74,7 +68,8 @@ class ActivationProbe:
         self._hooks.remove()
         for name, reference in self._innermost():
             if (module := reference()) is not None:
-                self._hooks.after(module, partial(self._returned, name, reference))
+                # First, since the module may be the model, whose return ends the look.
+                self._hooks.after(module, partial(self._returned, name, reference), prepend=True)
 
     def end(self) -> ActivationSample | None:
         """Take the hooks off, and return what they found."""
@@ -140,6 +135,7 @@ def _is_activation(tensor: Tensor) -> bool:
 
 
 def _measure(tensor: Tensor, channels_first: bool | None) -> Tensor:
+    """A cell, as `figures.activation_table` takes it."""
     rows = tensor.detach()
     if rows.ndim > 2 and (rows.ndim > 3 if channels_first is None else channels_first):
         rows = rows.movedim(1, -1)
@@ -151,13 +147,3 @@ def _measure(tensor: Tensor, channels_first: bool | None) -> Tensor:
     shares = (rows.any(0).logical_not(), sizes > 0.99, sizes < 0.01)
     counted = [share.count_nonzero() / share.numel() for share in shares]
     return torch.stack([mean, (rows - mean).square_().mean().sqrt(), *rows.aminmax(), *counted])
-
-
-def _figures(
-    mean: float, std: float, low: float, high: float, dead: float, near_one: float, near_zero: float
-) -> tuple[float, ...]:
-    saturated = math.nan
-    if low >= -1 and high <= 1:
-        # Exact zeros with nothing near 1 are a ReLU's, and not a sigmoid's.
-        saturated = near_one + (near_zero if low > 0 or (low == 0 and near_one > 0.1) else 0)
-    return mean, std, max(-low, high), dead, saturated

@@ -18,6 +18,7 @@ from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.vitals import StepVitals
+from smdebug_lite.pytorch.internals import backward_id
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
 from smdebug_lite.pytorch.watching.anomalies import Anomalies
@@ -147,6 +148,8 @@ class Measuring:
             record.learning_rate = max(rates)
         found_inf = getattr(optimizer, "found_inf", None)
         record.skipped = self._reader.read(found_inf.any()) if found_inf is not None else skipped
+        if backward_id() != -1:  # Updates within backward: the gradients are never all there.
+            return
         sampled = self._budget.due(PARAMETERS, step, self._turns)
         if record.norms is None and (sampled or self._budget.due(GRADIENTS, step, self._turns)):
             self._measure_gradients(record, getattr(optimizer, "grad_scale", None))
