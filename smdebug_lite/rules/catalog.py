@@ -14,12 +14,13 @@ from smdebug_lite.rules.actions import AnyAction, StopTraining, as_actions
 from smdebug_lite.rules.builtin import DEFAULT_RULES, PROFILER_RULES, TENSOR_RULES
 from smdebug_lite.rules.custom import CustomProfilerRule, CustomRule
 from smdebug_lite.rules.detector import Detector
+from smdebug_lite.rules.diagnosis.rules import VITALS_RULES
 from smdebug_lite.rules.rule import Rule
 
 PROFILER_REPORT = "ProfilerReport"
 DEFAULT = "Default"
 
-BUILT_IN = {kind.__name__: kind for kind in (*TENSOR_RULES, *PROFILER_RULES)}
+BUILT_IN = {kind.__name__: kind for kind in (*TENSOR_RULES, *PROFILER_RULES, *VITALS_RULES)}
 
 # Names that stand for several rules, and take `<Rule>_<parameter>`.
 SETS = {PROFILER_REPORT: PROFILER_RULES, DEFAULT: DEFAULT_RULES}

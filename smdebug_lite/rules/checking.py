@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from smdebug_lite.rules.actions import Dispatcher, as_actions
@@ -80,17 +81,21 @@ def _diagnose(
     actions: Any,
     on_finding: Callable[[Finding], None],
 ) -> list[Finding]:
-    told: set[str] = set()
+    told: dict[str, Finding] = {}
     pace = Pace()
 
     def examine() -> list[Finding]:
         findings = diagnose(source.trial, source.ended)
         for finding in findings:
             if finding.status is Status.ISSUES_FOUND and finding.rule not in told:
-                told.add(finding.rule)
+                told[finding.rule] = finding
                 dispatcher.start(finding, as_actions(actions))
                 on_finding(finding)
         return findings
+
+    def with_actions(findings: list[Finding]) -> list[Finding]:
+        outcomes = {finding.rule: finding.actions for finding in dispatcher.finish(told.values())}
+        return [replace(finding, actions=outcomes.get(finding.rule, ())) for finding in findings]
 
     source.refresh()
     try:
@@ -101,8 +106,8 @@ def _diagnose(
             time.sleep(POLL_SECONDS)
             source.refresh()
     except KeyboardInterrupt:
-        raise Interrupted(dispatcher.finish(examine())) from None
+        raise Interrupted(with_actions(examine())) from None
     findings = examine()
     if findings[0].status is not Status.ISSUES_FOUND:
         on_finding(findings[0])
-    return dispatcher.finish(findings)
+    return with_actions(findings)

@@ -1,0 +1,25 @@
+# expect: GrowingMemory where=memory
+"""The loop keeps a large tensor from every step."""
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import nn
+
+torch.manual_seed(0)
+x, y = load_digits(return_X_y=True)
+x, y = torch.tensor(x / 16, dtype=torch.float32), torch.tensor(y)
+
+model = nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 32), nn.ReLU(), nn.Linear(32, 10))
+
+optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+history = []
+
+for _step in range(150):
+    rows = torch.randint(len(x), (32,))
+    inputs, labels = x[rows], y[rows]
+    loss = F.cross_entropy(model(inputs), labels)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    history.append(inputs.repeat(1, 100))
