@@ -6,6 +6,7 @@ imported only once there is a model.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import logging
@@ -48,6 +49,7 @@ class Automatic:
     def give_way(self) -> bool:
         """Watch no more. Says whether a run had been begun in `out_dir`."""
         self._active = False
+        atexit.unregister(self.give_way)
         while self._undo:
             self._undo.pop()()
         hook, self.hook = self.hook, None
@@ -102,6 +104,7 @@ class Automatic:
         finally:
             lifetime.set_hook(scripts_own)
         listener.begin(self.hook)
+        atexit.register(self.give_way)
         self._active = True
 
     def _contained(self, function: Callable[..., object], *args: Any) -> None:
@@ -139,10 +142,10 @@ def on_import() -> None:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """Without what a hook says of its own start and end."""
+    """Without what a hook says of its start and of a run with no step, which `run` says itself."""
 
     def keep(record: logging.LogRecord) -> bool:
-        return record.funcName not in ("_start", "_summarise")
+        return not str(record.msg).startswith(("Recording to", "No training step was seen"))
 
     logger.addFilter(keep)
     try:

@@ -68,6 +68,7 @@ class Relay:
                     else:  # `timeout` signals us, and then the group.
                         while number in self.received:
                             self.received.remove(number)
+                        self._witnessed(number)
         self.received.clear()
         return child.returncode
 

@@ -57,7 +57,7 @@ def supervise(
         diagnosis = _Diagnosis(folder, stop_on)
         code = relay.wait_for(child)
         report = diagnosis.conclude(_ending(code), relay)
-    unused = not (report.steps or report.issues or report.error)
+    unused = not (report.steps or report.issues or report.error or _is_unclosed(folder))
     if unused and not out_dir and diagnosis.own_watch() != folder:
         shutil.rmtree(folder, ignore_errors=True)
     return code
@@ -97,22 +97,32 @@ class _Diagnosis:
             Follower(self._store.root, self._stop_on).follow(self._gone, self._hear)
 
     def _hear(self, report: Report) -> None:
-        own = self.own_watch()
-        if not own:
+        folder, own = self._store.root, self.own_watch()
+        if own != folder:
             self._teller.news(report)
         if not report.final:
             return
-        if not own:
-            self._give_verdict(self._teller, report)
-        elif any(attempt.end_us is None for attempt in read_attempts(LocalStore(own))[-1:]):
-            self._give_verdict(Teller(own), Follower(own, []).conclude())
+        if not own or (own != folder and report.steps):
+            self._give_verdict(self._teller, report, folder)
+        if own and _is_unclosed(own):
+            teller, its_report = Teller(own), Follower(own, []).conclude()
+            teller.news(its_report)
+            self._give_verdict(teller, its_report, own)
         self._final = report
 
-    def _give_verdict(self, teller: Teller, report: Report) -> None:
+    def _give_verdict(self, teller: Teller, report: Report, folder: str) -> None:
+        ending, unclosed = self._ending, _is_unclosed(folder)
+        if unclosed:
+            ending = f"{ending} The last second of the run may be missing.".lstrip()
         if report.steps or report.issues or report.error:
-            teller.verdict(report, self._ending)
+            teller.verdict(report, ending)
         else:
-            say(logging.WARNING, f"{self._ending} {_NO_STEP}".lstrip())
+            nothing = "No training step was written." if unclosed else _NO_STEP
+            say(logging.WARNING, *filter(None, [ending, nothing]))
+
+
+def _is_unclosed(folder: str) -> bool:
+    return any(attempt.end_us is None for attempt in read_attempts(LocalStore(folder))[-1:])
 
 
 def _free_folder(out_dir: str | None, arguments: list[str], worker: Worker, resume: bool) -> str:

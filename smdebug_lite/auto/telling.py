@@ -51,18 +51,18 @@ class Teller:
 
     def verdict(self, report: Report, ending: str = "") -> None:
         """Sum up the final report. `ending` tells of a job that did not end well."""
-        lead = f"{ending} " if ending else ""
+        lines = [ending] * bool(ending)
         if report.error:
-            say(
-                logging.WARNING, f"{lead}No final diagnosis: {report.error}.", f"Try: {self._check}"
-            )
+            lines += [f"No final diagnosis: {report.error}.", f"Try: {self._check}"]
+            say(logging.WARNING, *lines)
             return
         steps = f"{report.steps:,} step{'s' * (report.steps != 1)}"
-        lines = [f"{lead}No issues found in {steps}."]
         if report.issues:
             first, *others = report.issues
-            lines = [f"{lead}Verdict after {steps}: {_headline(first)}."]
+            lines.append(f"Verdict after {steps}: {_headline(first)}.")
             lines += [f"Also: {'; '.join(map(_headline, others))}."] * bool(others)
+        else:
+            lines.append(f"No issues found in {steps}.")
         held = {f["rule"] for root in report.issues for f in (root, *root["consequences"])}
         if passed := [finding["rule"] for finding in self.said if finding["rule"] not in held]:
             lines.append(f"Reported earlier, but not borne out by the run: {', '.join(passed)}.")

@@ -44,6 +44,7 @@ def begin(
     # This checks the options before anything is made or closed, and knows the process's role.
     latest = lifetime.latest_hook()
     idle = kind(named or folders.RUNS_FOLDER, **{**options, "dry_run": True})
+    lifetime.set_hook(latest)
     idle.findings = []
     worker = idle._worker()
     unshared = worker.world_size > 1 and not (named or run)
@@ -55,7 +56,6 @@ def begin(
     switched_off = options.get("dry_run") or not environment.smdebug_enabled()
     if switched_off or idle._foreign or (unshared and worker.rank):
         return idle
-    lifetime.set_hook(latest)
 
     call = Watch(models, named, caller)
     call.close_older()

@@ -1,0 +1,183 @@
+"""Finding and recording the models of a script that does not call `watch`."""
+
+import copy
+import signal
+
+import pytest
+import torch
+
+import smdebug_lite.pytorch as smd
+from smdebug_lite import watch
+from smdebug_lite.auto.automatic import watch_script
+from smdebug_lite.pytorch.watching import surroundings
+from smdebug_lite.trials import create_trial
+from tests.auto import jobs
+
+network, train = jobs.training()
+
+
+@pytest.fixture
+def automatic():
+    original = torch.optim.Optimizer.add_param_group
+    run = watch_script("run")
+    yield run
+    run.close()
+    assert torch.optim.Optimizer.add_param_group is original
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Grows with each search of the heap for an optimizer's models."""
+    made, search = [], surroundings.models_updated_by
+    monkeypatch.setattr(surroundings, "models_updated_by", lambda p: made.append(1) or search(p))
+    return made
+
+
+def recorded(run, table="steps"):
+    run.close()
+    return create_trial(run.out_dir).vitals(table)
+
+
+def test_each_optimizer_brings_its_model(automatic):
+    models = [network(), torch.nn.Linear(8, 1)]
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
+    for _ in range(3):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            train(model, 1, optimizer=optimizer)
+    assert list(recorded(automatic)["optimizer"]) == [0, 1] * 3
+    assert len(recorded(automatic, "parameters").layers) == 6
+
+
+def test_an_optimizer_for_each_parameter_costs_one_search(automatic, searches):
+    model = network()
+    for parameter in model.parameters():
+        torch.optim.SGD([parameter], lr=0.01)
+    torch.optim.SGD([torch.zeros(3, requires_grad=True)], lr=0.01)
+    assert len(searches) == 1
+    assert automatic.hook is not None
+
+
+def test_parameters_of_no_model_are_not_searched_for_again_and_again(automatic, searches):
+    for _ in range(200):
+        torch.optim.SGD([torch.nn.Parameter(torch.zeros(3))], lr=0.01)
+    assert len(searches) < 100
+    assert automatic.hook is None
+
+
+def test_a_model_that_was_copied_after_its_optimizer_was_made_is_found(automatic):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    model = copy.deepcopy(model)
+    train(model, 20, optimizer=optimizer)
+    parameters = recorded(automatic, "parameters")
+    assert (parameters["gradient_norm"][-1] > 0).sum() == 4
+
+
+def test_the_scripts_own_hook_works_beside_the_watcher(automatic):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    assert smd.get_hook() is None
+    with smd.Hook("own", save_config=smd.SaveConfig(save_interval=2), save_all=True) as hook:
+        hook.register_module(model)
+        train(model, 5, optimizer=optimizer)
+        assert smd.get_hook() is hook
+    assert create_trial("own").tensor("gradient/Sequential_0.weight").steps() == [0, 2, 4]
+    assert len(recorded(automatic)) == 5
+
+
+def test_a_script_that_calls_watch_is_watched_once(automatic, capsys):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watch(model) as hook:
+        train(model, 5, optimizer=optimizer)
+    assert hook.out_dir == automatic.out_dir
+    assert list(recorded(automatic).steps) == [0, 1, 2, 3, 4]
+    assert capsys.readouterr().err.splitlines() == [
+        f"[smdebug_lite] Recording to {hook.out_dir}",
+        "[smdebug_lite] No issues found in 5 steps.",
+    ]
+
+
+def test_a_folder_that_cannot_be_used_fails_no_script(automatic, tmp_path, warned):
+    (tmp_path / "run").write_text("")
+    for _ in range(2):
+        train(network(), 2)
+    assert len(warned) == 1
+    assert "Training goes on" in warned[0]
+
+
+def test_run_reports_live_and_gives_its_verdict_after_a_kill(tmp_path):
+    source = """
+        import os, sys
+        train(network(), 30, nan_at=20)
+        sys.stdin.readline()
+        os.kill(os.getpid(), 9)
+    """
+    jobs.write_script(tmp_path, jobs.TRAINING, source)
+    process = jobs.start_run(tmp_path, "--no-save-data", "train.py")
+    live = next(line for line in process.stderr if "NonFiniteOrigin" in line)
+    process.stdin.write("\n")
+    process.stdin.flush()
+    err = process.stderr.read()
+    assert jobs.finish(process)[0] == -signal.SIGKILL
+    assert "at step 20" in live
+    assert "ended by SIGKILL" in err
+    assert "steps: NonFiniteOrigin at step 20" in err
+    [folder] = jobs.runs_in(tmp_path)
+    assert folder.name.endswith("-train")
+    assert not create_trial(folder).incidents()[0].batch_saved
+
+
+def test_run_changes_no_weight_and_stops_where_it_is_told_to(tmp_path):
+    source = """
+        model = network()
+        train(model, 20)
+        print(model[0].weight.tolist())
+        train(model, 10, nan_at=2)
+        print("not stopped")
+    """
+    jobs.write_script(tmp_path, jobs.TRAINING, source)
+    process = jobs.start_run(tmp_path, "--out", "run", "--stop-on", "any", "train.py")
+    model = network()
+    train(model, 20)
+    code, out, err = jobs.finish(process)
+    assert (code, out) == (0, f"{model[0].weight.tolist()}\n"), err
+    assert "Verdict after 23 steps: NonFiniteOrigin at step 22" in err
+    assert err.count("Recording to") == 1
+    assert create_trial(tmp_path / "run").loaded_all_steps
+
+
+def test_run_leaves_the_verdict_to_the_scripts_own_watch(tmp_path):
+    source = """
+        import smdebug_lite
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        smdebug_lite.watch(model, "own")
+        train(model, 20, optimizer=optimizer)
+    """
+    jobs.write_script(tmp_path, jobs.TRAINING, source)
+    code, _, err = jobs.finish(jobs.start_run(tmp_path, "train.py"))
+    assert (code, err.splitlines()) == (
+        0,
+        [
+            f"[smdebug_lite] Recording to {tmp_path / 'own'}",
+            "[smdebug_lite] No issues found in 20 steps.",
+        ],
+    )
+    assert jobs.runs_in(tmp_path) == []
+
+
+def test_run_watches_a_keras_fit(tmp_path):
+    source = """
+        import numpy as np
+        from tensorflow import keras
+
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        x = np.random.default_rng(0).random((80, 4), "float32")
+        model.fit(x, x.sum(axis=1), batch_size=8, verbose=0)
+    """
+    jobs.write_script(tmp_path, source)
+    code, _, err = jobs.finish(jobs.start_run(tmp_path, "train.py"))
+    said = [line for line in err.splitlines() if line.startswith("[smdebug_lite]")]
+    assert (code, said[1:]) == (0, ["[smdebug_lite] No issues found in 10 steps."]), err

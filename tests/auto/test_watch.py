@@ -1,0 +1,245 @@
+"""`watch` in this process, with its diagnosis in a real second one."""
+
+import gc
+import json
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from smdebug_lite import SaveConfig, watch
+from smdebug_lite.auto import telling
+from smdebug_lite.capture.stopping import TrainingStopped
+from smdebug_lite.exceptions import SMDebugError
+from smdebug_lite.trials import create_trial
+from tests.auto import jobs
+
+network, train = jobs.training()
+
+
+def diagnosis_of(hook):
+    """The process that follows this hook's run."""
+    return psutil.Process(hook._listener._sidecar._process.pid)
+
+
+def has_ended(hook):
+    return create_trial(hook.out_dir).loaded_all_steps
+
+
+def test_a_healthy_run_names_its_ignored_folder_once_and_says_that_all_is_well(tmp_path, capsys):
+    subprocess.run(["git", "init", "-q"], check=True)
+    model, vitals = network(), []
+    with watch(model, on_vitals=vitals.append) as hook:
+        process = diagnosis_of(hook)
+        train(model, 60)
+        jobs.wait_until(lambda: process.nice() >= min(psutil.Process().nice() + 10, 19))
+        assert os.getsid(process.pid) != os.getsid(0)
+    out, err = capsys.readouterr()
+    assert (out, err.splitlines()) == (
+        "",
+        [
+            f"[smdebug_lite] Recording to {hook.out_dir}",
+            "[smdebug_lite] No issues found in 60 steps.",
+        ],
+    )
+    assert jobs.runs_in(tmp_path) == [Path(hook.out_dir)]
+    assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
+    assert hook.findings == []
+    assert not process.is_running()
+    assert [row["step"] for row in vitals] == list(range(60))
+    assert {type(value) for row in vitals for value in row.values()} == {int, float}
+    recorded = create_trial(hook.out_dir).vitals()["loss"]
+    assert [row["loss"] for row in vitals] == pytest.approx(list(recorded))
+
+
+def test_a_finding_comes_once_while_training_goes_on(capsys):
+    model, heard = network(), []
+
+    def on_finding(finding):
+        heard.append((finding, threading.current_thread()))
+
+    with watch(model, on_finding=on_finding) as hook:
+        train(model, 30, nan_at=20)
+        jobs.wait_until(lambda: hook.findings)
+        train(model, 5)
+        assert len(heard) == 1
+    [(finding, thread)] = heard
+    assert thread is threading.current_thread()
+    assert (finding["rule"], finding["step"]) == ("NonFiniteOrigin", 20)
+    assert json.loads(json.dumps(finding, allow_nan=False)) == finding
+    assert [found["rule"] for found in hook.findings] == ["NonFiniteOrigin"]
+    err = capsys.readouterr().err
+    assert err.count(finding["message"]) == 1
+    assert "Verdict after 35 steps: NonFiniteOrigin at step 20" in err
+    assert "The batch of step 20 was saved" in err
+
+
+def test_callbacks_that_raise_get_one_warning_each(warned):
+    model, calls = network(), []
+
+    def broken(content):
+        calls.append(content)
+        raise ConnectionError("the tracker is down")
+
+    with watch(model, on_vitals=broken, on_finding=broken, save_data=False):
+        train(model, 10, nan_at=8)
+    assert len(calls) == 11
+    assert [m.split()[0] for m in warned if "tracker is down" in m] == ["on_vitals", "on_finding"]
+    assert not any("was saved" in message for message in warned)
+
+
+@pytest.mark.parametrize("stop_on", [True, "non_finite_origin"])
+def test_a_nan_stops_training_at_the_very_next_step(stop_on):
+    model, done = network(), []
+    hook = watch(model, stop_on=stop_on)
+    with pytest.raises(TrainingStopped) as stopped:
+        train(model, 100, nan_at=7, after_step=done.append)
+    assert done[-1] == 7
+    assert "NonFiniteOrigin" in stopped.value.reason
+    assert has_ended(hook)
+    assert hook.findings[0]["step"] == 7
+
+
+def test_a_named_rule_stops_training_and_a_finding_that_is_not_named_does_not():
+    model, deadline = network(), time.monotonic() + jobs.DEADLINE_SECONDS
+    hook = watch(
+        model,
+        stop_on=["AllZero:collection_names=biases"],
+        include_collections=["biases"],
+        save_config=SaveConfig(save_interval=10),
+    )
+    model[0].bias.requires_grad_(False)
+    train(model, 10, nan_at=5)
+    jobs.wait_until(lambda: hook.findings)
+    train(model, 10)
+    model[0].bias.zero_()
+    with pytest.raises(TrainingStopped) as stopped:
+        train(model, 10**9, after_step=lambda _: time.sleep(0.02) or time.monotonic() > deadline)
+    assert "AllZero" in stopped.value.reason
+    assert has_ended(hook)
+    assert {"AllZero", "NonFiniteOrigin"} <= {finding["rule"] for finding in hook.findings}
+
+
+def test_training_outlives_its_diagnosis(warned):
+    model = network()
+    with watch(model) as hook:
+        diagnosis_of(hook).kill()
+        jobs.wait_until(lambda: warned)
+        train(model, 10)
+    assert len(create_trial(hook.out_dir).vitals()) == 10
+    assert "live diagnosis has ended" in warned[0]
+    assert f"smdebug-lite check {hook.out_dir}" in warned[1]
+
+
+def test_a_diagnosis_that_hangs_is_given_up(warned, monkeypatch):
+    monkeypatch.setattr(telling, "PATIENCE_SECONDS", 0.2)
+    model = network()
+    with watch(model) as hook:
+        process = diagnosis_of(hook)
+        process.send_signal(signal.SIGSTOP)
+        train(model, 3)
+    assert "No final diagnosis: it took over 0.2 s" in warned[0]
+    jobs.wait_until(lambda: not process.is_running())
+
+
+def test_watching_again_closes_the_old_hook_and_overwrites_nothing(tmp_path):
+    model, other = network(), network()
+    first = watch(model, "run")
+    train(model, 3)
+    second = watch(model)
+    assert has_ended(first)
+    third = watch(other, "run")
+    train(other, 2)
+    assert not has_ended(second)
+    third.close()
+    assert third.out_dir == str(tmp_path / "run-2")
+    assert [len(create_trial(hook.out_dir).vitals()) for hook in (first, third)] == [3, 2]
+
+
+def test_a_hook_closes_once_all_its_models_are_freed():
+    models = [network(), network()]
+    hook = watch(models)
+    train(models[0], 3)
+    del models[0]
+    gc.collect()
+    assert not has_ended(hook)
+    del models[0]
+    gc.collect()
+    assert has_ended(hook)
+
+
+class Watchful(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return watch(network()).dry_run
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_loaders_worker_makes_no_folder(tmp_path):
+    assert [bool(dry) for dry in torch.utils.data.DataLoader(Watchful(), num_workers=1)] == [True]
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("env", [{"USE_SMDEBUG": "false"}, {"RANK": "1", "WORLD_SIZE": "2"}])
+def test_a_hook_that_is_not_to_record_leaves_no_trace(env, tmp_path, monkeypatch, capsys):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    model = network()
+    with watch(model) as hook:
+        train(model, 3, nan_at=1)
+        hook.save_scalar("accuracy", 0.5)
+    assert (hook.dry_run, hook.findings) == (True, [])
+    assert list(tmp_path.iterdir()) == []
+    assert capsys.readouterr().err == ""
+
+
+def test_workers_cannot_agree_to_stop_without_a_shared_folder(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SMDebugError, match="Give out_dir"):
+        watch(network(), stop_on=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"save_dta": False}, "no option 'save_dta'. Closest: 'save_data'"),
+        ({"onfinding": print}, "Closest: 'on_finding'"),
+        ({"stop_on": ["NonFinite"]}, "Closest: 'NonFiniteOrigin'"),
+        ({"stop_on": "AllZero:treshold=3"}, "threshold"),
+        ({"stop_on": 1}, "stop_on takes True, or names"),
+        ({"on_vitals": "wandb"}, "on_vitals must be a function"),
+        ({"overhead_budget": 5}, "write 0.01"),
+        ({"model": "runs/a"}, "It got 'runs/a'"),
+        ({"model": torch.nn.Linear}, "It got the class Linear"),
+        ({"model": []}, "It got []"),
+    ],
+)
+def test_a_wrong_argument_is_named_before_anything_is_made(arguments, expected, tmp_path):
+    with pytest.raises(SMDebugError, match=re.escape(expected)):
+        watch(**{"model": network(), **arguments})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_diagnosis_ends_with_a_job_that_is_killed(tmp_path):
+    source = """
+        import sys
+        from smdebug_lite.auto.sidecar import Sidecar
+        print(Sidecar("run", [], print)._process.pid, flush=True)
+        sys.stdin.read()
+    """
+    jobs.write_script(tmp_path, source)
+    job = jobs.start_python(tmp_path, "train.py")
+    process = psutil.Process(int(job.stdout.readline()))
+    job.kill()
+    jobs.finish(job)
+    jobs.wait_until(lambda: not psutil.wait_procs([process], 0)[1] or process.status() == "zombie")
