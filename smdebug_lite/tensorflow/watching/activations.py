@@ -45,7 +45,8 @@ class ActivationProbe:
         if known is None:
             if len(self._runs) == _MAX_TRACES:
                 return None
-            run = SideRun(self._watched, self._layers, self._observe, batch)
+            jit_compile = bool(self._watched.model.jit_compile)  # XLA has its own random numbers.
+            run = SideRun(self._watched, self._layers, self._observe, batch, jit_compile)
             self._runs.append(known := (run, *self._traced))
         run, layout, with_input, variables = known
         cells, norms = run.run(batch)

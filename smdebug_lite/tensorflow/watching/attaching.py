@@ -83,7 +83,7 @@ def _joined(kind: type, name: str, method: Any) -> Any:
         for its_kind, callback in list(_before_fit):
             if name == "fit" and its_kind is kind and id(model) not in _watchers:
                 callback(model)
-        if id(model) not in _watchers:
+        if id(model) not in _watchers or not _watchers[id(model)][1]._can_join():
             return method(model, *args, **kwargs)
         watcher, positional = _watchers[id(model)][1], len(args) > position
         given = args[position] if positional else kwargs.get("callbacks")

@@ -19,23 +19,26 @@ import keras
 import numpy as np
 import psutil
 
+from smdebug_lite.core.faults import Faults
 from smdebug_lite.tensorflow import effects, optimizers, values
 from smdebug_lite.tensorflow.watching.readings import Kept, Reading, is_dense
 from smdebug_lite.tensorflow.watching.spying import Spy, Update, gradient_norms
 
 _KEY = "smdebug_lite vitals"
 _SMALL = 1 << 12
-# A row: loss, learning rate, skipped, whether it looked finite, the seconds of the norms, the norms.
+# A row: loss, learning rate, skipped, whether it looked finite, the norms' time, and the norms.
 _NORMS = 5
 
 
 class Inside:
     """For one model's training or evaluation. `several`: one call runs several steps."""
 
-    def __init__(self, model: Any, several: bool, find_optimizers: Callable[[], list[Any]]) -> None:
+    def __init__(
+        self, model: Any, several: bool, find_optimizers: Callable[[], list[Any]], faults: Faults
+    ) -> None:
         tf = self._tf = sys.modules["tensorflow"]
         self.draws = False  # The step holds seeded `tf.random` operations.
-        self._model, self._find_optimizers = model, find_optimizers
+        self._model, self._find_optimizers, self._faults = model, find_optimizers, faults
         self._has_loss = self._scaled = False
         self._variables: list[Any] = []
         self._row: Any = None
@@ -70,8 +73,11 @@ class Inside:
             parts: list[tuple[Update, Any, Any]] = []
 
             def updating(update: Update) -> None:
-                rate = self._number(optimizers.learning_rate(update.optimizer))
-                parts.append((update, rate, self._look(update, early, data)))
+                try:
+                    rate = self._number(optimizers.learning_rate(update.optimizer))
+                    parts.append((update, rate, self._look(update, early, data)))
+                except Exception as error:
+                    self._faults.report("updates not measured", "Cannot measure an update", error)
 
             with Spy(self._model, self._find_optimizers(), updating) as spy:
                 logs = step(data)
@@ -79,7 +85,7 @@ class Inside:
             if (graph := values.traced_graph()) is not None:
                 self.draws = self.draws or effects.has_seeded_draws(graph)
             if began is None:
-                return {**logs, _KEY: row}
+                return {**logs, _KEY: row} if isinstance(logs, dict) else logs
             self._append(row, began, graph)
             return logs
 
@@ -90,7 +96,7 @@ class Inside:
 
         def unpacked(data: Any) -> Any:
             logs = function(data)
-            self._row = logs.pop(_KEY, None)
+            self._row = logs.pop(_KEY, None) if isinstance(logs, dict) else None
             return logs
 
         return unpacked if self._rows is None else function
@@ -101,9 +107,10 @@ class Inside:
             row, self._row = self._row, None
             readings = [] if row is None else [self._read(row.numpy().tolist())]
         else:
-            rows = self._rows.numpy().reshape(-1, _NORMS + len(self._variables) + 2).tolist()
+            flat = self._rows.numpy()
             self._rows.assign(np.zeros(0), read_value=False)
             self._steps.assign(0, read_value=False)
+            rows = flat.reshape(-1, _NORMS + len(self._variables) + 2).tolist()
             readings = []
             for *row, began, ended in rows:
                 readings.append(self._read(row))

@@ -15,7 +15,7 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.vitals import NAN, StepVitals
 from smdebug_lite.tensorflow import values
-from smdebug_lite.tensorflow.executions import Piece, is_end_of_data
+from smdebug_lite.tensorflow.executions import Piece
 from smdebug_lite.tensorflow.watching.anomalies import Anomalies
 from smdebug_lite.tensorflow.watching.clock import DATA, INFERENCE, OTHER, RECORDER, STEP, Clock
 from smdebug_lite.tensorflow.watching.probes import Probes, Sample
@@ -42,20 +42,14 @@ class Measuring:
         self._sample: Sample | None = None
         self._calls = 0
         self._called_at = 0.0
-        self._failed = False
-        flight.batch_shapes = self._shapes
 
     def fetch(self, watched: WatchedStep, data: Any) -> Any:
         """Where that changes nothing, wait for the batch here, so that the wait can be timed."""
         several = watched.functions.several
-        self._batch, self._failed = None, True
+        self._batch, self._flight.batch_shapes = None, self._shapes
         if watched.takes_batches and not several and not isinstance(data, list):
             self.clock.switch(DATA if watched.trains else INFERENCE)
-            try:
-                data = [next(data)]
-            except StopIteration:
-                self._failed = False
-                raise
+            data = [next(data)]
         if isinstance(data, list) and not several:
             self._batch = data[0]
         # On PyTorch, Keras has fetched the batch since the previous step.
@@ -114,7 +108,6 @@ class Measuring:
 
     def after(self, watched: WatchedStep, at: StepId, time_us: int, count: int) -> None:
         """The call has run `count` steps, of which `at` is the first."""
-        self._failed = False
         self.clock.switch(RECORDER)
         try:
             if watched.inside:
@@ -130,17 +123,12 @@ class Measuring:
             self._kept = self._sample = None
             self.clock.switch(OTHER)
 
-    def failed(self, error: Exception) -> None:
-        """The call has raised. Its phase stays, for the report of a crash."""
-        self._failed = not is_end_of_data(error)
-
     def let_go(self) -> None:
         """A call of `fit` or `evaluate` is over. Hold nothing of its model."""
-        self._kept = self._sample = None
+        self._flight.batch_shapes = self._shapes().copy
+        self._batch = self._kept = self._sample = None
         self._anomalies.let_go()
-        if not self._failed:
-            self._batch = None
-            self.clock.rest()
+        self.clock.rest()
 
     def _turn(self, watched: WatchedStep, step: int) -> int:
         return self._calls - 1 if watched.functions.several else step

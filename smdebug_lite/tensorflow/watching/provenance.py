@@ -1,4 +1,4 @@
-"""Following a value that is not finite back through a traced step, to the operation that made it."""
+"""Following a value that is not finite back to the operation of a traced step that made it."""
 
 from __future__ import annotations
 

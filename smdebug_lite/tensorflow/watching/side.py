@@ -52,14 +52,19 @@ class SideRun:
     """`observe` turns the trace into the tensors to fetch. The rest of the graph is pruned."""
 
     def __init__(
-        self, watched: WatchedStep, layers: list[Any], observe: Callable[[Trace], Any], batch: Any
+        self,
+        watched: WatchedStep,
+        layers: list[Any],
+        observe: Callable[[Trace], Any],
+        batch: Any,
+        jit_compile: bool = False,
     ) -> None:
         tf = self._tf = sys.modules["tensorflow"]
         if watched.model.run_eagerly or tf.config.functions_run_eagerly():
             raise Unsafe("it runs eagerly, and its Python may have effects that cannot be undone")
         self._watched, self._layers, self._observe = watched, layers, observe
         self._specs = tf.nest.map_structure(self._spec, self._as_tensors(batch))
-        function = tf.function(self._run, autograph=False)
+        function = tf.function(self._run, autograph=False, jit_compile=jit_compile)
         with _random_state_kept():
             self._function = function.get_concrete_function(self._specs)
         graph = self._function.graph
@@ -131,9 +136,9 @@ def _noting(layer: Any, original: Any, trace: Trace) -> Any:
 @contextlib.contextmanager
 def _random_state_kept() -> Iterator[None]:
     """A step's Python may draw numbers as it is traced."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
         yield
     finally:
         random.setstate(of_python)
-        np.random.set_state(of_numpy)  # noqa: NPY002
+        np.random.set_state(of_numpy)

@@ -61,7 +61,7 @@ class WatchedStep:
         elif model.jit_compile or hasattr(self.step, "python_function"):
             self._stay_outside(None)
         else:
-            self.inside = Inside(model, model.steps_per_execution > 1, self.find_optimizers)
+            self.inside = Inside(model, model.steps_per_execution > 1, self.find_optimizers, faults)
             self.functions = _ReportingFunctions(self.inside, *self._arguments)
             if self.functions.plain is original:
                 self._stay_outside(None)

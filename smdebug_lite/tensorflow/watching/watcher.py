@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -54,16 +55,21 @@ class KerasWatcher(Watching, KerasHook):
         # What we know of a step function is kept on it, and so is freed with its model.
         self._holders: weakref.WeakSet[Any] = weakref.WeakSet()
         self._key = f"smdebug_lite_{id(self)}"
-        self._joined, self._was_ready = 0, False
+        self._joined, self._joined_by, self._was_ready = 0, 0, False
         super()._start(resume, max_buffer_bytes)
         if self._flight:
             self._measuring = Measuring(self._flight, self._open_current, self._faults)
+
+    def _can_join(self) -> bool:
+        """False on a thread that evaluates while another trains."""
+        return not self._joined or self._joined_by == threading.get_ident()
 
     @contextlib.contextmanager
     def _joining(self) -> Iterator[None]:
         """Around a call of a watched model, which another's callback may make within its own."""
         outer = self.model, self.params
         self._joined += 1
+        self._joined_by = threading.get_ident()
         try:
             yield
         except BaseException as error:
@@ -124,11 +130,10 @@ class KerasWatcher(Watching, KerasHook):
                 logs = self._logs = watched.outside.run(lambda: call(data))
             else:
                 logs = super()._call(data)
-        except Exception as error:
+        except BaseException:
             running.ready = running.ready or was_ready
             if running.several and self._counter.at and self._counter.at.step >= at.step:
                 self._record(watched, at, time_us)  # Keras 2 ends an epoch so, after some steps.
-            measuring.failed(error)
             raise
         self._record(watched, at, time_us)
         if self._faults.strict:

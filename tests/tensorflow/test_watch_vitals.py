@@ -1,0 +1,255 @@
+"""The vitals of a watched `fit`, against a GradientTape, and that watching leaves no trace."""
+
+import gc
+import pickle
+import time
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose
+
+from smdebug_lite.tensorflow.watching import KerasWatcher, on_first_fit
+from tests.scripts import run_script
+from tests.tensorflow import toys
+
+
+def watch(model, folder, **options):
+    watcher = KerasWatcher(folder / "run", **{"strict": True, **options})
+    watcher.watch_model(model)
+    return watcher
+
+
+def noisy(k=keras):
+    hidden = k.layers.Dense(8, activation="relu", name="hidden")
+    layers = [hidden, k.layers.BatchNormalization(name="norm"), k.layers.Dropout(0.3)]
+    return k.Sequential([k.Input((5,)), *layers, k.layers.Dense(3, name="out")])
+
+
+def clipping():
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+    return keras.optimizers.SGD(schedule, global_clipnorm=0.05)
+
+
+def by_tape(model):
+    """Each step's loss, gradient norms, weight norms, update ratios and hidden activations."""
+    x, y = toys.data()
+    weights, rows = model.trainable_weights, []
+    for start in range(0, 24, 4):
+        with tf.GradientTape() as tape:
+            loss = model.loss(y[start : start + 4], model(x[start : start + 4], training=True))
+        gradients, before = tape.gradient(loss, weights), [w.numpy() for w in weights]
+        hidden = model.get_layer("hidden")(x[start : start + 4]).numpy()
+        model.optimizer.apply(gradients, weights)
+        sizes = np.array([np.linalg.norm(w) for w in before])
+        moved = [np.linalg.norm(w.numpy() - old) for w, old in zip(weights, before, strict=True)]
+        with np.errstate(divide="ignore"):
+            rows.append((loss, list(map(np.linalg.norm, gradients)), sizes, moved / sizes, hidden))
+    return map(np.array, zip(*rows, strict=True))
+
+
+def assert_same_state(model, bare):
+    for ours, theirs in zip(model.variables, bare.variables, strict=True):
+        assert ours.numpy().tobytes() == theirs.numpy().tobytes()
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_execution": 4}, {"run_eagerly": True}])
+def test_vitals_are_those_of_a_tape_and_the_job_is_unchanged(tmp_path, options):
+    model, bare = (toys.compiled(noisy, optimizer=clipping(), **options) for _ in range(2))
+    watcher = watch(model, tmp_path)
+    history = toys.fit(model, None, validation_data=toys.data(8)).history
+    trial = toys.read(watcher)
+    assert history == toys.fit(bare, None, validation_data=toys.data(8)).history
+    assert_same_state(model, bare)
+
+    losses, gradients, weights, ratios, hidden = by_tape(toys.compiled(noisy, optimizer=clipping()))
+    steps, parameters = trial.vitals(), trial.vitals("parameters")
+    assert list(steps.steps) == list(range(6))
+    assert_allclose(steps["loss"], losses, 1e-4)
+    assert_allclose(steps["learning_rate"], 0.1 * 0.5 ** np.arange(6), 1e-5)
+    measured = ~np.isnan(steps["gradient_norm"])
+    assert measured[:4].all()
+    assert_allclose(
+        steps["gradient_norm"][measured], np.linalg.norm(gradients, axis=1)[measured], 1e-4
+    )
+    assert np.isnan(steps["forward_seconds"]).all()
+    assert parameters.layers == [*toys.PATHS[:2], "norm/gamma", "norm/beta", *toys.PATHS[2:]]
+    assert_allclose(parameters["gradient_norm"], gradients[parameters.steps], 1e-3, 1e-6)
+    assert_allclose(parameters["weight_norm"], weights[parameters.steps], 1e-3, 1e-7)
+    assert_allclose(parameters["update_ratio"][:, 0], ratios[parameters.steps, 0], 1e-2)
+    assert_allclose(trial.vitals("evaluation")["loss"].mean(), history["val_loss"][0], 1e-5)
+    if "run_eagerly" not in options:
+        activations = trial.vitals("activations")
+        hidden = hidden[activations.steps]
+        assert activations.layers == ["hidden", "norm", "out"]
+        assert_allclose(activations["std"][:, 0], hidden.std((1, 2)), 1e-4)
+        assert_allclose(activations["dead"][:, 0], (hidden == 0).all(1).mean(1))
+
+
+def test_under_xla_the_step_is_left_alone(tmp_path):
+    model, bare = (toys.compiled(toys.sequential, jit_compile=True) for _ in range(2))
+    watcher = watch(model, tmp_path)
+    assert toys.fit(model, None).history == toys.fit(bare, None).history
+    assert_same_state(model, bare)
+    steps = toys.read(watcher).vitals()
+    losses, gradients, *_ = by_tape(toys.compiled(toys.sequential))
+    assert_allclose(steps["loss"], losses, 1e-4)
+    assert_allclose(steps["gradient_norm"][:2], np.linalg.norm(gradients[:2], axis=1), 1e-4)
+
+
+def test_loss_scale_is_taken_out_and_skipped_steps_are_no_incident(tmp_path, mixed_float16):
+    def build():
+        scaler = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(toys.RATE), 2.0**20)
+        return toys.compiled(toys.sequential, optimizer=scaler)
+
+    model, bare = build(), build()
+    watcher = watch(model, tmp_path)
+    assert toys.fit(model, None, epochs=2).history == toys.fit(bare, None, epochs=2).history
+    assert_same_state(model, bare)
+    trial = toys.read(watcher)
+    steps = trial.vitals()
+    assert steps["skipped"].sum() == 12 - int(bare.optimizer.inner_optimizer.iterations) > 0
+    first = int(np.argmin(steps["skipped"]))
+    keras.mixed_precision.set_global_policy("float32")
+    reference, (x, y) = toys.compiled(toys.sequential), toys.data()
+    rows = slice(4 * (first % 6), 4 * (first % 6) + 4)
+    with tf.GradientTape() as tape:
+        loss = reference.loss(y[rows], reference(x[rows]))
+    norm = tf.linalg.global_norm(tape.gradient(loss, reference.trainable_weights))
+    assert_allclose([steps["loss"][first], steps["gradient_norm"][first]], [loss, norm], 1e-2)
+    assert trial.incidents() == []
+
+
+def test_a_custom_step_with_its_own_random_numbers_is_traced_a_few_times(tmp_path):
+    traces = []
+
+    class Jittered(keras.Sequential):
+        def train_step(self, data):
+            traces.append(self)
+            with tf.GradientTape() as tape:
+                loss = self.loss(data[1], self(data[0] + tf.random.normal((5,), seed=3)))
+            self.optimizer.apply(
+                tape.gradient(loss, self.trainable_weights), self.trainable_weights
+            )
+            return {"own": loss}
+
+    def build(k):
+        return Jittered([k.Input((5,)), k.layers.Dense(3)])
+
+    model, bare, losses = toys.compiled(build), toys.compiled(build), []
+    watcher = watch(model, tmp_path)
+    log = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: losses.append(logs["own"])
+    )
+    for _ in range(3):
+        toys.fit(model, None, epochs=2)
+        toys.fit(bare, None, others=[log], epochs=2)
+    assert_same_state(model, bare)
+    assert toys.read(watcher).vitals()["loss"].tolist() == losses
+    assert traces.count(model) <= traces.count(bare) + 2
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_the_wait_for_a_slow_generator_shows(tmp_path, steps_per_execution):
+    def slowly(x, y):
+        return tf.ensure_shape(tf.numpy_function(late, [x], tf.float32), x.shape), y
+
+    def late(x):
+        time.sleep(0.03)
+        return x
+
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+    batches = tf.data.Dataset.from_tensor_slices(toys.data()).batch(4).map(slowly)
+    model = toys.compiled(steps_per_execution=steps_per_execution)
+    watcher = watch(model, tmp_path)
+    toys.fit(model, None, batches.with_options(options))
+    steps = toys.read(watcher).vitals()
+    assert (steps["data_seconds"][2:] >= 0.01).all()
+    assert (steps["data_seconds"][2:] <= steps["step_seconds"][2:]).all()
+
+
+def test_it_records_once_saves_tensors_too_and_leaves_no_trace(tmp_path):
+    methods = keras.Model.fit, keras.Model.evaluate
+    model, bare = toys.compiled(toys.subclassed), toys.compiled(toys.subclassed)
+    watcher = watch(model, tmp_path, include_collections=["gradients", "weights"])
+    toys.fit(model, watcher)
+    toys.fit(bare, None)
+    assert_same_state(model, bare)
+    assert vars(model).keys() == vars(bare).keys()
+    plain = toys.compiled()
+    watcher.watch_model(plain)
+    plain.evaluate(*toys.data(), 8, 0, None, None, [])
+    plain.save(tmp_path / "model.keras")
+    assert_same_state(pickle.loads(pickle.dumps(plain)), plain)
+    reference = weakref.ref(model.hidden)
+    del model
+    gc.collect()
+    assert reference() is None
+    trial = toys.read(watcher)
+    assert (len(trial.vitals()), len(trial.vitals("evaluation"))) == (6, 3)
+    norm = np.linalg.norm(trial.tensor("gradients/out/kernelGrad").value(0))
+    assert_allclose(trial.vitals("parameters")["gradient_norm"][0, 2], norm, 1e-5)
+    assert (keras.Model.fit, keras.Model.evaluate) == methods
+    assert not [key for key in vars(plain.test_function) if "smdebug" in key]
+
+
+def test_either_keras_is_joined_at_its_first_fit(tmp_path, k, warned):
+    model, bare, watchers = toys.compiled(noisy, k), toys.compiled(noisy, k), []
+    expected = toys.fit(bare, None, validation_data=toys.data(8)).history
+    undo = on_first_fit(lambda model: watchers.append(watch(model, tmp_path)), k)
+    try:
+        history = toys.fit(model, None, validation_data=toys.data(8)).history
+        toys.assert_same_weights(model, bare)
+        toys.fit(model, None)
+    finally:
+        undo()
+    (trial,) = map(toys.read, watchers)
+    assert history == expected
+    assert len(trial.vitals()) == 12
+    assert_allclose(trial.vitals()["loss"][:6].mean(), history["loss"][0], 1e-5)
+    assert_allclose(trial.vitals()["learning_rate"], toys.RATE)
+    assert_allclose(trial.vitals("evaluation")["loss"].mean(), history["val_loss"][0], 1e-5)
+    assert (trial.vitals("parameters")["update_ratio"][0] > 0).any()
+    assert sum("no gradients" in message for message in warned) == (k is not keras)
+
+
+def test_a_tape_loop_is_told_what_to_do(tmp_path, warned):
+    model = toys.compiled(toys.sequential)
+    with watch(model, tmp_path):
+        list(by_tape(model))
+    assert any("No training step" in m and "train_step" in m for m in warned)
+
+
+ON_TORCH = """
+    import sys
+    sys.modules["tensorflow"] = None  # Makes its import fail.
+    import numpy as np
+    from smdebug_lite.tensorflow.watching import KerasWatcher
+    from tests.tensorflow import toys
+
+    model, bare, (x, y) = toys.compiled(), toys.compiled(), toys.data()
+    watcher = KerasWatcher("run", strict=True)
+    watcher.watch_model(model)
+    assert toys.fit(model, None).history == toys.fit(bare, None).history
+    toys.assert_same_weights(model, bare)
+    x[9, 0] = np.nan
+    toys.fit(model, None, (x, y))
+    trial = toys.read(watcher)
+    reference, (x, y) = toys.compiled(), toys.data()
+    norms = [np.linalg.norm(weight) for weight in reference.get_weights()]
+    losses = []
+    for n in range(0, 24, 4):
+        reference.reset_metrics()
+        losses.append(reference.train_on_batch(x[n : n + 4], y[n : n + 4]))
+    np.testing.assert_allclose(trial.vitals()["loss"][:6], losses, 1e-4)
+    np.testing.assert_allclose(trial.vitals("parameters")["weight_norm"][0], norms, 1e-5)
+    assert [(found.step, found.phase) for found in trial.incidents()] == [(8, "batch")]
+"""
+
+
+def test_on_the_torch_backend(tmp_path):
+    pytest.importorskip("torch")
+    _, err = run_script(tmp_path, ON_TORCH, env={"KERAS_BACKEND": "torch"})
