@@ -38,8 +38,6 @@ class ModelCalls:
         except RuntimeError:  # TorchScript takes no hooks; its optimizer will set the pace.
             return
         self.adopt_compiled_in_place()
-        for wrapper in compiled.existing_wrappers(model):
-            self.adopt(wrapper)
 
     def adopt(self, module: nn.Module) -> bool:
         """Listen to the model's compiled form too, and say whether that is new."""

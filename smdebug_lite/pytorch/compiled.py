@@ -6,7 +6,6 @@ own inputs and outputs need no change to it. Only to see inner modules does a ca
 
 from __future__ import annotations
 
-import gc
 import sys
 import weakref
 from collections.abc import Callable
@@ -24,19 +23,19 @@ from smdebug_lite.pytorch.attach import Attachments, guard_forward
 WRAPPED = "_orig_mod"
 
 
-def _wrapper_class() -> Any:
-    # Until torch has imported this module, which takes a second, nothing has been compiled.
+def wrapper_class() -> Any:
+    """None until torch has imported its compiler, which takes a second."""
     return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
 
 
 def may_exist() -> bool:
     """False if nothing in the process can have been compiled."""
-    return _wrapper_class() is not None
+    return wrapper_class() is not None
 
 
 def is_wrapper(module: nn.Module) -> bool:
     """Whether `module` is what torch.compile made of another."""
-    return isinstance(module, _wrapper_class() or ())
+    return isinstance(module, wrapper_class() or ())
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -56,13 +55,6 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether this module's children run inside a graph."""
     in_place = module._compiled_call_impl is not None
     return in_place or is_wrapper(module) or has_compiled_forward(module)
-
-
-def existing_wrappers(module: nn.Module) -> list[nn.Module]:
-    """The wrappers made of `module` so far. It has no link to them, so the heap is searched."""
-    kind = _wrapper_class()
-    instances = [obj for obj in gc.get_referrers(kind) if type(obj) is kind] if kind else []
-    return [w for w in instances if vars(w).get("_modules", {}).get(WRAPPED) is module]
 
 
 class Around:

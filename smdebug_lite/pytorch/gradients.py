@@ -17,8 +17,9 @@ from torch.optim import Optimizer
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.core.records import Keep
 from smdebug_lite.pytorch.backward import BackwardWatch
+from smdebug_lite.pytorch.heap import Heap
 from smdebug_lite.pytorch.models import Slot
-from smdebug_lite.pytorch.optimizers import UpdateWatch, existing_optimizers, parameters_of
+from smdebug_lite.pytorch.optimizers import UpdateWatch, parameters_of
 
 OVERFLOW = "gradient_overflow"
 NOT_APPLIED = "gradients_not_applied"
@@ -49,13 +50,12 @@ class Gradients:
         self._recorder = recorder
         self._updates = updates
         self._backward = BackwardWatch(self._before_backward, self._after_backward, recorder.faults)
-        self._optimizers: weakref.WeakSet[Optimizer] | None = None
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # As far as known.
+        self._searched = False
 
     def begin(self, step: OpenStep, slots: list[Slot]) -> None:
         """Hold `step` for these parameters' gradients."""
-        if self._optimizers is None:
-            self._optimizers = weakref.WeakSet(existing_optimizers())
-        optimized = {id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)}
+        optimized = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
         wait = _Wait(step)
         for slot in slots:
             parameter = slot.parameter()
@@ -63,15 +63,19 @@ class Gradients:
                 wait.for_update[id(parameter)] = slot.keep, parameter
             elif parameter is not None and parameter.requires_grad:
                 wait.for_backward[id(parameter)] = slot.keep, parameter
-        if wait.for_update or wait.for_backward:
+        if wait.for_backward and not self._searched:  # Their optimizer may be a new one.
+            self._searched = True
+            self.optimizers.update(Heap.search().optimizers)
+            self.begin(step, slots)
+        elif wait.for_update or wait.for_backward:
             step.held = True
             self.waits.append(wait)
             self._listen(True)
 
     def on_update(self, optimizer: Optimizer, skipped: bool) -> None:
         """Save the gradients that `optimizer` is about to apply, or that GradScaler rejected."""
-        if self._optimizers is not None and optimizer not in self._optimizers:
-            self._optimizers.add(optimizer)  # It was made after the search for them.
+        if optimizer not in self.optimizers:
+            self.optimizers.add(optimizer)
         if not self.waits:
             return
         # A fused optimizer gets scaled gradients, and unscales and checks them in its own kernel.

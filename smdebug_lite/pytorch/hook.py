@@ -28,6 +28,7 @@ from smdebug_lite.pytorch.calls import ModelCalls
 from smdebug_lite.pytorch.collection import Collection, CollectionManager
 from smdebug_lite.pytorch.copier import TorchCopier
 from smdebug_lite.pytorch.gradients import MAX_WAIT_STEPS, Gradients
+from smdebug_lite.pytorch.heap import Heap
 from smdebug_lite.pytorch.internals import in_reentrant_checkpoint, run_while_compiling
 from smdebug_lite.pytorch.losses import Losses
 from smdebug_lite.pytorch.models import OUTPUT, Models, Selection
@@ -68,9 +69,13 @@ class Hook(base.BaseHook):
             self._watch_process()
             self._pace.forget_optimizers()
             self._module_requests = -1
-            self._calls.append(
-                ModelCalls(model, label, self._on_call, self._on_return, self._faults)
-            )
+            calls = ModelCalls(model, label, self._on_call, self._on_return, self._faults)
+            self._calls.append(calls)
+            heap = Heap.search()
+            for wrapper in heap.wrappers_of(model):
+                calls.adopt(wrapper)
+            if self._gradients:
+                self._gradients.optimizers.update(heap.optimizers)
 
     register_hook = register_module
 

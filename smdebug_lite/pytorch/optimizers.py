@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import traceback
 import weakref
@@ -28,14 +27,6 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     """Every tensor that it updates."""
     for group in getattr(optimizer, "param_groups", ()):
         yield from group["params"]
-
-
-def existing_optimizers() -> list[Optimizer]:
-    """Every optimizer in the process. Searches the heap, which takes tens of milliseconds."""
-    kinds = [Optimizer]
-    for kind in kinds:
-        kinds.extend(kind.__subclasses__())
-    return [obj for obj in gc.get_referrers(*kinds) if issubclass(type(obj), Optimizer)]
 
 
 def is_nested_step() -> bool:

@@ -19,6 +19,7 @@ from torch import nn
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.pytorch import compiled
 from smdebug_lite.pytorch.calls import ModelCalls
+from smdebug_lite.pytorch.heap import Heap
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.surroundings import callable_children, outermost_modules
 
@@ -65,10 +66,11 @@ class Entries:
         _remove(self._bystanders)
         others = [m for m in outermost_modules() if not any(id(p) in names for p in m.modules())]
         others.sort(key=lambda module: -sum(1 for _ in module.parameters()))
+        heap = Heap.search() if others else Heap([], [])
         self._bystanders = self._listen(
             Entry(BYSTANDER, type(module).__name__, weakref.ref(form))
             for module in others[:_MAX_BYSTANDERS]
-            for form in compiled.existing_wrappers(module) or [module]
+            for form in heap.wrappers_of(module) or [module]
         )
 
     def of_model(self, label: str, in_graph: bool | None = None) -> Entry:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from smdebug_lite.core.vitals import PARAMETERS, Layout, ParameterVitals
+from smdebug_lite.pytorch.heap import Heap
 from smdebug_lite.pytorch.models import Models, parameters_in
-from smdebug_lite.pytorch.optimizers import existing_optimizers, parameters_of
+from smdebug_lite.pytorch.optimizers import parameters_of
 
 _ABSENT = nn.Parameter(requires_grad=False)
 
@@ -91,6 +92,6 @@ class Inventory:
         """The places of the parameters that some optimizer in the process holds."""
         if not self._searched:
             self._searched = True
-            for optimizer in existing_optimizers():
+            for optimizer in Heap.search().optimizers:
                 self.holder(optimizer)
         return frozenset().union(*(self.holder(o).places for o in list(self._holders)))
