@@ -14,6 +14,7 @@ from smdebug_lite import debugger
 from smdebug_lite.debugger import Rule, rule_configs
 from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.profiler.config import parse_profiler_config
+from smdebug_lite.rules.builtin import PROFILER_RULES, TENSOR_RULES
 from smdebug_lite.rules.catalog import BUILT_IN, as_specs, build
 
 LINES = Path(__file__).with_name("sdk_answers.jsonl").read_text().splitlines()
@@ -76,12 +77,12 @@ def test_every_rule_has_a_config_that_the_engine_takes_also_as_text():
     named = {
         config()["DebugRuleConfiguration"]["RuleConfigurationName"] for config in TENSOR_CONFIGS
     }
-    for name in BUILT_IN.keys() - named:
+    for name in (rule.__name__ for rule in PROFILER_RULES):
         rule = debugger.ProfilerRule.sagemaker(getattr(rule_configs, name)())
         rule.to_profiler_rule_config_dict()
         (detector,) = build(*as_specs(rule))
         assert type(detector) is BUILT_IN[name]
-    assert len(named) == 21 and named < BUILT_IN.keys()
+    assert named == {rule.__name__ for rule in TENSOR_RULES}
 
 
 def test_our_profiler_reads_what_the_classes_write():
