@@ -26,7 +26,7 @@ class Net(nn.Module):
         self.hidden, self.root, self.head = nn.Linear(64, 32), Root(), nn.Linear(32, 10)
 
     def forward(self, x):
-        return self.head(self.root(self.hidden(x).relu()))
+        return self.head(self.root(self.hidden(x) * (x[:, :32] > 0)))
 
 
 model = Net()

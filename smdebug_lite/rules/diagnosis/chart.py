@@ -106,7 +106,10 @@ class Chart:
             # In runs of four, so that optimizers which take turns all stay in view.
             starts = np.linspace(0, len(rows) - 4, _MAX_ROWS // 4).astype(int)
             rows = rows[(starts[:, None] + np.arange(4)).reshape(-1)]
-        return Table(vitals, rows)
+        # Thinned before any column is made, which is where the time would go.
+        steps = vitals.steps[rows]
+        blocks = [(layout, [own[np.isin(own["step"], steps)]]) for layout, own in vitals._blocks]
+        return Table(Vitals(name, blocks))
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,11 @@ def medians(values: np.ndarray) -> np.ndarray:
         return np.full(values.shape[1:], np.nan)
     middle = np.maximum((~np.isnan(values)).sum(0) - 1, 0) // 2
     return np.take_along_axis(np.sort(values, 0), np.asarray(middle)[None], 0)[0]
+
+
+def in_words(layer: str) -> str:
+    """A layer's name for a sentence, in which a bare number would confuse."""
+    return f"layer {layer}" if layer.isdigit() else layer
 
 
 def layer_of(parameter: str) -> str:

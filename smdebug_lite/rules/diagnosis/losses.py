@@ -53,18 +53,23 @@ def is_stuck(chart: Chart) -> bool:
 def _makes_its_targets(chart: Chart) -> bool:
     """Rollouts, a teacher or a target network: calls without gradients that are no evaluation."""
     infers = chart.all_steps["inference_seconds"] > 0
-    evaluated = chart.vitals(EVALUATION).steps
-    at_first = infers[:1].any() and not (evaluated <= chart.all_steps.steps[0]).any()
-    return bool(at_first or (len(infers) and infers.mean() > 0.5 and not len(evaluated)))
+    if infers.sum() < 2 or len(chart.vitals(EVALUATION)):
+        return False
+    return bool(infers[0] or infers.mean() > 0.5)
+
+
+def _is_violent(chart: Chart, curve: Curve) -> bool:
+    """Whether one of the first updates changed most parameters by a tenth or more."""
+    table = chart.parameters
+    ratios = table["update_ratio"][table.steps <= curve.table.steps[0] + 2]
+    return bool((medians(np.where(np.isfinite(ratios), ratios, np.nan).T) > 0.1).any())
 
 
 def _start(chart: Chart, curve: Curve) -> float:
     """The size of the loss before training changed it. One batch says little, but may have to."""
-    first, sizes = chart.parameters, np.abs(curve.loss[:5])
-    ratios = first["update_ratio"][first.steps <= curve.table.steps[0] + 2]
-    violent = (medians(np.where(np.isfinite(ratios), ratios, np.nan).T) > 0.1).any()
+    sizes = np.abs(curve.loss[:5])
     soaring = len(sizes) > 2 and (sizes[1:] > 2 * sizes[:-1]).all()
-    return float(sizes[0] if sizes[0] and (violent or soaring) else sizes.mean())
+    return float(sizes[0] if sizes[0] and (soaring or _is_violent(chart, curve)) else sizes.mean())
 
 
 def _divergence(chart: Chart) -> Finding | None:
@@ -100,6 +105,9 @@ def _rise(chart: Chart, curve: Curve, start: float) -> tuple[int, str] | None:
     elif final > 0.8 * start and loss[:_LASTING].max() > 5 * max(start, final):
         quiet = np.quantile(loss[-2 * _LASTING :], 0.9) < 2 * final
         fell_back = int(np.argmax(high)) if quiet else None
+    above = final > 1.5 * start and np.quantile(loss[-2 * _LASTING :], 0.1) > start
+    if fell_back is None and above and _is_violent(chart, curve):
+        fell_back = int(np.argmax(loss > 1.5 * start))
     if fell_back is not None and (chart.ended or len(loss) - fell_back > 500):
         return min(fell_back, len(loss) - 1), f"it has not recovered, and is now {final:.4g}"
     return None

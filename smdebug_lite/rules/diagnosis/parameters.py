@@ -9,7 +9,7 @@ import numpy as np
 
 from smdebug_lite.core.vitals import PARAMETERS
 from smdebug_lite.rules.detector import some
-from smdebug_lite.rules.diagnosis.chart import Chart, Check, layer_of, medians
+from smdebug_lite.rules.diagnosis.chart import Chart, Check, in_words, layer_of, medians
 from smdebug_lite.rules.diagnosis.losses import is_stuck
 from smdebug_lite.rules.findings import Finding
 
@@ -35,7 +35,7 @@ def _no_gradient(chart: Chart) -> Finding | None:
     if len(table) < _LEAST_SAMPLES:
         return None
     gradients, held = table["gradient_norm"], (table["optimized"] == 1) & (table["trainable"] == 1)
-    reached = (gradients > 0).any(0)
+    reached = np.asarray((gradients > 0).any(0))
     # Weight decay moves a parameter whose gradient is zero. One that moves with none is averaged.
     zero = ((gradients == 0) & held).sum(0) >= _LEAST_SAMPLES
     starved = ~reached & (held.sum(0) >= _LEAST_SAMPLES) & (zero | _unchanged(chart))
@@ -56,7 +56,7 @@ def _no_gradient(chart: Chart) -> Finding | None:
     what = "a gradient of zero" if zero[table.layers.index(names[0])] else "no gradient"
     message = f"{some(names)} got {what} on all {len(table)} sampled steps."
     if ran:
-        message += f" {where} does run, so the path from it to the loss is cut."
+        message += f" The path to the loss is cut after {in_words(where)}, which does run."
     advice = (
         "Look for detach(), no_grad, stop_gradient, argmax or an output that is not used. "
         "If it is meant not to train, freeze it."
@@ -89,7 +89,10 @@ def _not_updated(chart: Chart) -> Finding | None:
     if not names:
         return None
     message = f"{some(names)} got gradients, but never changed."
-    advice = "Check its group's learning rate, and that updates are not lost to 16-bit rounding."
+    advice = (
+        "Check its group's learning rate, that zero_grad() does not come between backward() and "
+        "step(), and that updates are not lost to 16-bit rounding."
+    )
     if left_out.any():
         message += " No optimizer holds them."
         advice = (
@@ -111,7 +114,8 @@ def _vanishing_gradients(chart: Chart) -> Finding | None:
     ratios = medians(np.where(own, table["update_ratio"][late], np.nan))
     # Each layer is judged by its largest parameter.
     places: dict[str, int] = {}
-    for place in sorted(np.flatnonzero(norms > 0), key=lambda p: table.sizes[table.layers[p]]):
+    measured = np.flatnonzero(norms > 0).tolist()
+    for place in sorted(measured, key=lambda place: table.sizes[table.layers[place]]):
         places[layer_of(table.layers[place])] = place
     layers = _in_run_order(chart, [table.layers[place] for place in sorted(places.values())])
     if len(layers) < 3:
@@ -123,8 +127,8 @@ def _vanishing_gradients(chart: Chart) -> Finding | None:
     if not fades or not ((share < 1e-5 and still) or (share < 2e-3 and is_stuck(chart))):
         return None
     message = (
-        f"The gradient's norm fades from {sizes[top]:.2g} in {layers[top]} to {sizes[0]:.2g} in "
-        f"{layers[0]}, {top} layers before it."
+        f"The gradient's norm fades from {sizes[top]:.2g} in {in_words(layers[top])} to "
+        f"{sizes[0]:.2g} in {in_words(layers[0])}, {top} layers before it."
     )
     advice = "Use ReLU or GELU with a matching initialization, residual connections, or norms."
     evidence = {"gradient_norm": sizes[0], "largest_norm": sizes[top], "largest_in": layers[top]}

@@ -127,15 +127,20 @@ def _overfitting(chart: Chart) -> Finding | None:
     if not chart.ended:  # The latest may be half done.
         steps, losses = steps[:-1], losses[:-1]
     steady = [curve for curve in curves(chart) if curve.steady]
-    if len(losses) < _LEAST_EVALUATIONS or not steady or losses.min() < 0:
+    if not steady:
+        return None
+    # An earlier optimizer may have trained another model, as in cross-validation.
+    curve = steady[-1]
+    steps, losses = (values[steps >= curve.table.steps[0]] for values in (steps, losses))
+    if len(losses) < _LEAST_EVALUATIONS or losses.min() < 0:
         return None
     # The best of two in a row, so that one lucky evaluation sets no standard.
     pairs = (losses[:-1] + losses[1:]) / 2
     pair = int(np.argmin(pairs))
     best, since = pair + int(losses[pair + 1] < losses[pair]), 3 if chart.ended else 5
-    rise, start = losses[-since:].min() - pairs[pair], max(losses[0], steady[0].level(0, 5))
+    rise, start = losses[-since:].min() - pairs[pair], max(losses[0], curve.level(0, 5))
     margin = max(0.15 * pairs[pair], 0.05 * start) * (1 if chart.ended else 2)
-    then, now = _training_loss(steady[0], steps[best]), _training_loss(steady[-1], steps[-1])
+    then, now = _training_loss(curve, steps[best]), _training_loss(curve, steps[-1])
     if best >= len(losses) - since or rise < margin or now > 0.8 * then or losses[-1] < 1.3 * now:
         return None
     message = (

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from smdebug_lite.core.vitals import ACTIVATIONS
-from smdebug_lite.rules.diagnosis.chart import Chart, Check, layer_of, medians
+from smdebug_lite.rules.diagnosis.chart import Chart, Check, in_words, layer_of, medians
 from smdebug_lite.rules.diagnosis.losses import is_stuck
 from smdebug_lite.rules.diagnosis.parameters import IDLE
 from smdebug_lite.rules.findings import Finding
@@ -95,8 +95,9 @@ def _finding(
     fed_by = next((n for n in reversed(table.layers[: units.place + 1]) if n in weighted), name)
     sound = np.flatnonzero(units.shares < 0.75 * share)
     step = table.steps[min(sound[-1] + 1, len(table) - 1) if len(sound) else 0]
-    message = f"{share:.0%} of the units {'after' if units.by_function else 'of'} {name} {state}."
-    message += f" They are fed by {fed_by}." * (fed_by != name)
+    which = f"{'after' if units.by_function else 'of'} {in_words(name)}"
+    message = f"{share:.0%} of the units {which} {state}."
+    message += f" They are fed by {in_words(fed_by)}." * (fed_by != name)
     return chart.issue(rule, step, name, message, advice, share=share, fed_by=fed_by)
 
 

@@ -1,0 +1,56 @@
+"""Runs whose vitals are given, for what a real job cannot be made to do on demand."""
+
+import numpy as np
+
+from smdebug_lite.core.vitals import STEP_LAYOUT, Incident, StepVitals
+from smdebug_lite.rules import Status
+from smdebug_lite.rules.diagnosis import diagnose
+from smdebug_lite.storage.incidents import write_incident
+from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.vitals import VitalsWriter, row_type
+from smdebug_lite.trials import create_trial
+from tests.trials.runs import Worker
+
+PHASES = ("data", "forward", "backward", "optimizer", "inference", "other")
+
+
+def falling(count, noise=0.1, seed=0):
+    """The losses of a job that learns."""
+    level = 0.2 + 2 * np.exp(-np.arange(count) / 40)
+    return level * np.random.default_rng(seed).lognormal(0, noise, count)
+
+
+class Run:
+    """A job of one worker, written in the real formats."""
+
+    def __init__(self, path):
+        self.path, self.worker, self.count = path, Worker(path), 0
+        self.store = LocalStore(str(path))
+        self._writer = VitalsWriter(self.store, 0, "worker_0")
+
+    def train(self, loss, **columns):
+        usual = {"has_loss": 1, "learning_rate": 0.01, "inference_seconds": 0}
+        given = {f"{phase}_seconds": 2e-4 for phase in PHASES} | usual | columns
+        given["step_seconds"] = sum(given[f"{phase}_seconds"] for phase in PHASES)
+        values = np.stack(np.broadcast_arrays(*StepVitals(loss, **given)), 1)
+        self.table(STEP_LAYOUT, self.count + np.arange(len(loss)), values)
+        self.count += len(loss)
+        return self
+
+    def table(self, layout, steps, values):
+        rows = np.zeros(len(steps), row_type(layout))
+        rows["global_step"], rows["step"], rows["values"] = steps, steps, values
+        self._writer.write({layout: rows})
+        return self
+
+    def incident(self, kind, step, phase=None, worker="worker_0", batch_saved=False, **evidence):
+        incident = Incident(kind, step, "It happened.", phase, None, evidence, worker=worker)
+        incident.batch_saved = batch_saved
+        write_incident(self.store, 0, step, incident)
+        return self
+
+    def diagnosis(self, ended=True):
+        return diagnose(create_trial(self.path), ended)
+
+    def issues(self, ended=True):
+        return [(f.rule, f.step) for f in self.diagnosis(ended) if f.status is Status.ISSUES_FOUND]
