@@ -62,6 +62,10 @@ def _loss_not_moving(chart: Chart) -> Finding | None:
     flat = error < 0.1 and curve.fall() < 0.03 + 2 * error and halves[1] > 0.98 * halves[0]
     classes = _classes_guessed(chart, last)
     ratio = float(medians(medians(chart.parameters["update_ratio"])))
+    # Small updates that bring a slight but sure fall are a slow start. Large ones should do more.
+    gain = halves[0] - halves[1]
+    if gain > max(0.005 * last, 3 * loss.std() / math.sqrt(quarter)) and ratio < 1.5e-3:
+        return None
     # A job that goes on from a converged model is flat too.
     if warming_up or not flat or not (classes or ratio < 1e-6 or _starts_untrained(chart)):
         return None
