@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from smdebug_lite.auto.telling import Report
 from smdebug_lite.rules.actions import why_not_to_stop
@@ -69,12 +69,19 @@ class Follower:
             return
         findings = self._findings(ended=False)
         tell(self._report(findings, final=False))
-        store = self._source.store
         for finding in (f for root in findings for f in (root, *root.consequences)):
             named = finding.rule in self._stop_on and finding.status is Status.ISSUES_FOUND
-            if named and not why_not_to_stop(store, finding):
-                request_stop(store, f"stop_on names {finding.rule}.")
+            if named and self._is_of_running_job(finding):
+                request_stop(self._source.store, f"stop_on names {finding.rule}.")
                 self._stop_on = set()
+
+    def _is_of_running_job(self, finding: Finding) -> bool:
+        """A finding from before a resume stops nothing."""
+        if finding.rule in RULE_NAMES:  # It counts training steps, and attempts count global ones.
+            vitals = self._source.trial.vitals()
+            step = next(iter(vitals.global_steps[vitals.steps == finding.step]), None)
+            finding = dataclasses.replace(finding, step=step)
+        return why_not_to_stop(self._source.store, finding) is None
 
     def _incident_files(self) -> int:
         return len(self._source.store.list(incidents.FOLDER))
@@ -96,6 +103,7 @@ class Follower:
             steps=len(trial.vitals()),
             issues=[f.to_dict() for f in findings if f.status is Status.ISSUES_FOUND],
             unchecked=unchecked,
+            judged=any(f.status is Status.NO_ISSUES_FOUND and f not in asked_for for f in findings),
             saved_batches=[i.step for i in trial.incidents() if i.batch_saved],
         )
 
@@ -114,7 +122,7 @@ def main(run: str, stop_on: list[str]) -> None:
             time.sleep(1)
         os._exit(0)
 
-    def tell(report: Any) -> None:
+    def tell(report: Report) -> None:
         print(json.dumps(vars(report)), flush=True)
 
     for target in (listen, outlive_no_job):

@@ -22,6 +22,7 @@ class Report:
     steps: int = 0
     issues: list[dict[str, Any]] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    judged: bool = True  # With no issues: whether there were enough steps to tell.
     saved_batches: list[int] = field(default_factory=list)
     error: str = ""
 
@@ -61,8 +62,10 @@ class Teller:
             first, *others = report.issues
             lines.append(f"Verdict after {steps}: {_headline(first)}.")
             lines += [f"Also: {'; '.join(map(_headline, others))}."] * bool(others)
-        else:
+        elif report.judged:
             lines.append(f"No issues found in {steps}.")
+        else:
+            lines.append(f"Recorded {steps}, which is too few for a diagnosis.")
         held = {f["rule"] for root in report.issues for f in (root, *root["consequences"])}
         if passed := [finding["rule"] for finding in self.said if finding["rule"] not in held]:
             lines.append(f"Reported earlier, but not borne out by the run: {', '.join(passed)}.")

@@ -94,7 +94,7 @@ def test_a_script_that_calls_watch_is_watched_once(automatic, capsys):
     assert list(recorded(automatic).steps) == [0, 1, 2, 3, 4]
     assert capsys.readouterr().err.splitlines() == [
         f"[smdebug_lite] Recording to {hook.out_dir}",
-        "[smdebug_lite] No issues found in 5 steps.",
+        "[smdebug_lite] Recorded 5 steps, which is too few for a diagnosis.",
     ]
 
 
@@ -147,23 +147,29 @@ def test_run_changes_no_weight_and_stops_where_it_is_told_to(tmp_path):
     assert create_trial(tmp_path / "run").loaded_all_steps
 
 
-def test_run_leaves_the_verdict_to_the_scripts_own_watch(tmp_path):
+def test_run_gives_only_the_verdict_that_the_scripts_own_watch_did_not_live_to_give(tmp_path):
     source = """
-        import smdebug_lite
+        import os, smdebug_lite
         model = network()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-        smdebug_lite.watch(model, "own")
-        train(model, 20, optimizer=optimizer)
+        with smdebug_lite.watch(model, "own"):
+            train(model, 40, optimizer=optimizer)
+        hook = smdebug_lite.watch(model, "cut")
+        train(model, 3)
+        hook.flush()
+        os.kill(os.getpid(), 9)
     """
     jobs.write_script(tmp_path, jobs.TRAINING, source)
     code, _, err = jobs.finish(jobs.start_run(tmp_path, "train.py"))
-    assert (code, err.splitlines()) == (
-        0,
-        [
-            f"[smdebug_lite] Recording to {tmp_path / 'own'}",
-            "[smdebug_lite] No issues found in 20 steps.",
-        ],
-    )
+    *said, ending, verdict = err.splitlines()
+    assert code == -signal.SIGKILL
+    assert said == [
+        f"[smdebug_lite] Recording to {tmp_path / 'own'}",
+        "[smdebug_lite] No issues found in 40 steps.",
+        f"[smdebug_lite] Recording to {tmp_path / 'cut'}",
+    ]
+    assert "ended by SIGKILL" in ending
+    assert "Recorded 2 steps" in verdict
     assert jobs.runs_in(tmp_path) == []
 
 
@@ -174,10 +180,10 @@ def test_run_watches_a_keras_fit(tmp_path):
 
         model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
         model.compile("sgd", "mse")
-        x = np.random.default_rng(0).random((80, 4), "float32")
+        x = np.random.default_rng(0).random((320, 4), "float32")
         model.fit(x, x.sum(axis=1), batch_size=8, verbose=0)
     """
     jobs.write_script(tmp_path, source)
     code, _, err = jobs.finish(jobs.start_run(tmp_path, "train.py"))
     said = [line for line in err.splitlines() if line.startswith("[smdebug_lite]")]
-    assert (code, said[1:]) == (0, ["[smdebug_lite] No issues found in 10 steps."]), err
+    assert (code, said[1:]) == (0, ["[smdebug_lite] No issues found in 40 steps."]), err

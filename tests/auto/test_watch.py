@@ -14,10 +14,13 @@ import psutil
 import pytest
 import torch
 
-from smdebug_lite import SaveConfig, watch
+from smdebug_lite import SaveConfig, modes, watch
 from smdebug_lite.auto import telling
+from smdebug_lite.auto.following import Follower
 from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.exceptions import SMDebugError
+from smdebug_lite.pytorch.watching import Watcher
+from smdebug_lite.storage import stop_request
 from smdebug_lite.trials import create_trial
 from tests.auto import jobs
 
@@ -125,6 +128,27 @@ def test_a_named_rule_stops_training_and_a_finding_that_is_not_named_does_not():
     assert "AllZero" in stopped.value.reason
     assert has_ended(hook)
     assert {"AllZero", "NonFiniteOrigin"} <= {finding["rule"] for finding in hook.findings}
+
+
+@pytest.mark.parametrize("fault_is_new", [False, True])
+def test_after_a_resume_only_a_new_finding_asks_for_a_stop(fault_is_new, tmp_path):
+    model = network()
+    with Watcher("run") as hook:
+        hook.register_module(model)
+        train(model, 5, nan_at=None if fault_is_new else 3)
+        hook.set_mode(modes.EVAL)
+        with torch.no_grad():
+            for _ in range(20):  # Global steps now run ahead of training steps.
+                model(torch.zeros(1, 8))
+    model = network()
+    with Watcher("run", resume=True) as hook:
+        hook.register_module(model)
+        train(model, 5, nan_at=2 if fault_is_new else None)
+        hook.flush()
+        reports = []
+        Follower(hook.out_dir, ["NonFiniteOrigin"])._look(reports.append)
+    assert reports[0].issues[0]["step"] == (7 if fault_is_new else 3)
+    assert (tmp_path / "run" / stop_request.REQUEST).exists() == fault_is_new
 
 
 def test_training_outlives_its_diagnosis(warned):
