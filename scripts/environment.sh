@@ -17,7 +17,7 @@ environment() {
     fi
     echo "Installing into $folder; the first time takes a few minutes." >&2
     [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder"
-    "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
+    "$folder/bin/pip" install --quiet --no-compile --disable-pip-version-check "$@"
     touch "$stamp"
 }
 
