@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+unset PYTHONDONTWRITEBYTECODE  # Packages are installed uncompiled, and compiled on first use.
 TORCH="torch==2.13.0"
 
 environment() {

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Literal
 
+from smdebug_lite.auto.folders import fresh_folder
 from smdebug_lite.capture.hook_config import load_hook_config
 from smdebug_lite.capture.settings import check_writable
 from smdebug_lite.core import environment
@@ -36,8 +35,6 @@ from smdebug_lite.storage.attempts import read_attempts
 from smdebug_lite.storage.store import LocalStore, local_path
 
 Path = str | os.PathLike[str]
-
-RUNS_FOLDER = "smdebug_runs"
 
 
 def launch(
@@ -88,7 +85,8 @@ def launch(
     of_rules = [c for rule in listed for c in getattr(rule, "collection_configs", None) or ()]
     hook_document = job_files.hook_document(hook, of_rules, detectors)
     resume = _check_hook_document(hook_document)
-    run = hook_document["LocalPath"] = run or _fresh_folder(arguments)
+    script = next((argument for argument in arguments if argument.endswith(".py")), arguments[0])
+    run = hook_document["LocalPath"] = run or fresh_folder(script)
     store = LocalStore(run)
     _require_free(store, resume)
     own_path = profiler._to_request_dict().get("ProfilingParameters", {}).get("LocalPath")
@@ -146,25 +144,6 @@ def _arguments(command: Path | Sequence[Path], cwd: Path | None, path: str | Non
     if not os.path.isfile(script := os.path.join(cwd or "", arguments[0])):
         raise SMDebugFileNotFoundError(f"There is no script {os.path.abspath(script)}.")
     return [sys.executable, *arguments]
-
-
-def _fresh_folder(arguments: list[str]) -> str:
-    """A name under `smdebug_runs`, which git is told to ignore."""
-    script = next((a for a in arguments if a.endswith(".py")), arguments[0])
-    stem = re.sub(r"[^\w.-]", "_", os.path.basename(script).removesuffix(".py"))
-    store = LocalStore(os.path.abspath(RUNS_FOLDER))
-    check_writable("the folder for runs", store.root)
-    if not store.exists(".gitignore"):
-        store.put(".gitignore", b"*\n")
-    name = first = f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}"
-    number = 1
-    while True:
-        try:
-            os.mkdir(store.path(name))
-            return store.path(name)
-        except FileExistsError:
-            number += 1
-            name = f"{first}-{number}"
 
 
 def _check_hook_document(document: dict[str, Any]) -> bool:

@@ -88,7 +88,8 @@ def why_not_to_stop(store: LocalStore, finding: Finding) -> str | None:
     running = [attempt for attempt in latest if attempt.is_running() is not False]
     if latest and not running:
         return "The training had ended already."
-    if running and finding.step is not None and finding.step < min(a.first_step for a in running):
+    step = finding.evidence.get("global_step", finding.step)  # The diagnosis counts updates.
+    if running and isinstance(step, int) and step < min(a.first_step for a in running):
         return "The job goes on: it was resumed after this step."
     return None
 
