@@ -88,6 +88,23 @@ def test_vitals_are_those_of_a_tape_and_the_job_is_unchanged(tmp_path, options):
         assert_allclose(activations["dead"][:, 0], (hidden == 0).all(1).mean(1))
 
 
+def test_an_embedding_and_a_recurrent_layer(tmp_path):
+    def build(k):
+        layers = [k.layers.Embedding(3, 2), k.layers.SimpleRNN(3, name="rnn")]
+        return k.Sequential([k.Input((3,), dtype="int32"), *layers])
+
+    model, x, y = toys.compiled(build), np.int32([[0, 1, 1], [1, 2, 1]]), np.int32([0, 2])
+    with tf.GradientTape() as tape:
+        loss = model.loss(y, outputs := model(x))
+    dense = tf.convert_to_tensor(tape.gradient(loss, model.trainable_weights[0]))
+    watcher = watch(model, tmp_path)
+    toys.fit(model, None, (x, y))
+    trial = toys.read(watcher)
+    assert_allclose(trial.vitals("parameters")["gradient_norm"][0, 0], np.linalg.norm(dense), 1e-5)
+    assert trial.vitals("activations").layers[1:] == ["rnn"]
+    assert_allclose(trial.vitals("activations")["mean"][0, 1], np.mean(outputs), 1e-4)
+
+
 def test_under_xla_the_step_is_left_alone(tmp_path):
     model, bare = (toys.compiled(toys.sequential, jit_compile=True) for _ in range(2))
     watcher = watch(model, tmp_path)
@@ -253,3 +270,4 @@ ON_TORCH = """
 def test_on_the_torch_backend(tmp_path):
     pytest.importorskip("torch")
     _, err = run_script(tmp_path, ON_TORCH, env={"KERAS_BACKEND": "torch"})
+    assert err.count("[smdebug_lite] warning") == 1

@@ -69,8 +69,9 @@ class Investigation:
             message = f"{spoiled[0]} was not finite {when}. Origin unknown."
             return self._origin(reading, "unknown", spoiled[0], message, evidence)
         more = f", nor were {len(spoiled) - 1} more" if spoiled[1:] else ""
+        checked = "gradients" if previous.norms or previous.kept else "the one gradient checked"
         message = (
-            "The loss and gradients were finite, but after the optimizer's update "
+            f"The loss and {checked} were finite, but after the optimizer's update "
             f"{spoiled[0]} was not{more}."
         )
         return self._origin(previous, "optimizer", spoiled[0], message, evidence)

@@ -164,7 +164,8 @@ class Probes:
 
     def _walk(self, layer: Any) -> Iterator[Any]:
         yield layer
-        for child in sublayers(layer, self._faults):
+        # A cell runs in a loop. Its one call outside of that only serves to find shapes.
+        for child in [] if values.is_a(layer, "RNN") else sublayers(layer, self._faults):
             yield from self._walk(child)
 
     def _compiled(self, function: Callable[..., Any]) -> Any:
