@@ -19,7 +19,7 @@ _EXPLAINS = {
     incidents.NON_FINITE_ORIGIN: {"LossSpike", *_BLOCKED},
     progress.ZERO_LEARNING_RATE: {"NotUpdated", "LossNotMoving", "GradientsVanish"},
     losses.LOSS_SPIKE: {"Overfitting", *_BLOCKED},
-    units.DEAD_UNITS: _STARVED,
+    units.DEAD_UNITS: {"Divergence", *_STARVED},
     units.SATURATED_UNITS: _STARVED,
     parameters.NO_GRADIENT: {"LossNotMoving"},
     parameters.VANISHING_GRADIENTS: {"NotUpdated", "LossNotMoving"},
@@ -41,6 +41,9 @@ _SLACK_STEPS = 20
 
 def fold(findings: list[Finding]) -> list[Finding]:
     """The root causes, each with its consequences. `findings` are in the order of `CHECKS`."""
+    # A loss that only fell back to where it began, as units died, did not kill them.
+    dead = any(finding.rule == "DeadUnits" for finding in findings)
+    findings = sorted(findings, key=lambda finding: dead and _only_fell_back(finding))
     families: list[list[Finding]] = []
     for finding in findings:
         family = next((f for f in families if any(_explains(c, finding) for c in f)), None)
@@ -49,6 +52,11 @@ def fold(findings: list[Finding]) -> list[Finding]:
         else:
             family.append(finding)
     return [replace(root, consequences=tuple(rest)) for root, *rest in families]
+
+
+def _only_fell_back(finding: Finding) -> bool:
+    numbers = finding.evidence
+    return finding.rule == "Divergence" and numbers["peak_loss"] < 1.5 * numbers["first_loss"]
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:

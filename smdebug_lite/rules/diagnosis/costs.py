@@ -103,7 +103,7 @@ def _growing_memory(chart: Chart) -> Finding | None:
         per_step = growth / max(steps[-width] - steps[-width * _STRETCHES], 1)
         even = rises > 0.3 * rises.mean()
         # The recorder's own buffers take far less than 8 KiB a step.
-        large = growth >= (24 if chart.ended else 256) * _MIB and per_step >= 8192
+        large = growth >= (12 if chart.ended else 256) * _MIB and per_step >= 8192
         if large and even.sum() >= len(rises) - 1 and even[-2:].any():
             message = (
                 f"The job's {where} grows by {per_step / _MIB:.3g} MiB a step, and has reached "

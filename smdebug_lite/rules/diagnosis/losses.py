@@ -47,7 +47,7 @@ def curves(chart: Chart) -> list[Curve]:
 
 def is_stuck(chart: Chart) -> bool:
     """Whether a loss that should fall has hardly done so."""
-    return any(curve.steady and curve.fall() < 0.1 for curve in curves(chart))
+    return any(curve.steady and -1 < curve.fall() < 0.1 for curve in curves(chart))
 
 
 def _makes_its_targets(chart: Chart) -> bool:
@@ -61,7 +61,7 @@ def _makes_its_targets(chart: Chart) -> bool:
 def _is_violent(chart: Chart, curve: Curve) -> bool:
     """Whether one of the first updates changed most parameters by a tenth or more."""
     table = chart.parameters
-    ratios = table["update_ratio"][table.steps <= curve.table.steps[0] + 2]
+    ratios = table["update_ratio"][np.isin(table.steps, curve.table.steps[:3])]
     return bool((medians(np.where(np.isfinite(ratios), ratios, np.nan).T) > 0.1).any())
 
 
@@ -90,9 +90,11 @@ def _rise(chart: Chart, curve: Curve, start: float) -> tuple[int, str] | None:
         if incident.phase != "batch" and (last > (10 if curve.steady else 100) * start).any():
             row = end - len(last) + int(np.argmax(last))
             return row, f"by step {incident.step} it had overflowed"
-    if (lasting := first_window(high, _LASTING, _LASTING - 2)) is not None:
+    lasting = first_window(high, _LASTING, _LASTING - 2)
+    if lasting is not None and not _is_drift(chart, curve, lasting, start):
         return lasting, f"it stayed high for {_LASTING} steps or more"
-    if chart.ended and len(loss) > 5 and high[-5:].all() and curve.level(-5) > 10 * start:
+    ends_high = len(loss) > 5 and high[-5:].all() and curve.level(-5) > 10 * start
+    if chart.ended and ends_high and not _is_drift(chart, curve, len(loss) - 5, start):
         return len(loss) - 5, "the run ended there"
     if not curve.steady or len(loss) < 3 * _LASTING:
         return None
@@ -113,6 +115,15 @@ def _rise(chart: Chart, curve: Curve, start: float) -> tuple[int, str] | None:
     return None
 
 
+def _is_drift(chart: Chart, curve: Curve, row: int, start: float) -> bool:
+    """Whether the loss crept up while the model stayed calm, as a sum over longer episodes does."""
+    sizes = np.fmax.reduce(chart.activations["abs_max"], 1, initial=0)
+    if not len(sizes) or sizes.max() > 10 * sizes[0] or _is_violent(chart, curve):
+        return False
+    before = curve.level(max(row - _LASTING, 0), row) if row else start
+    return curve.level(row, row + 5) < 10 * before and curve.level(-5) < 1000 * start
+
+
 def _diverged(chart: Chart, curve: Curve, row: int, outcome: str) -> Finding:
     loss, rates = curve.loss, curve.table["learning_rate"]
     before = in_blocks(loss[:row], 10)
@@ -129,6 +140,7 @@ def _diverged(chart: Chart, curve: Curve, row: int, outcome: str) -> Finding:
     message += _capture_near(chart, step, _LASTING)
     advice = "Lower the learning rate, warm it up, or clip the gradients. Check the inputs' scale."
     evidence = {"usual_loss": usual, "peak_loss": peak, "learning_rate": rate}
+    evidence["first_loss"] = loss[0]
     return chart.issue("Divergence", step, "optimizer", message, advice, **evidence)
 
 

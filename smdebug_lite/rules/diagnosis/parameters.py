@@ -19,6 +19,10 @@ _NAMES_LISTED = 20
 IDLE = re.compile(r"expert|pooler|teacher|target|(?<![a-z])(moe|ema|ref)(?![a-z])", re.IGNORECASE)
 _ROUTER = re.compile(r"rout|(?<![a-z])gat(e|ing)(?!_proj)", re.IGNORECASE)
 _NUMBERS = re.compile(r"\d+")
+_CUT_ADVICE = (
+    "Look for detach(), no_grad, stop_gradient, argmax or an output that is not used. "
+    "If it is meant not to train, freeze it."
+)
 
 
 def _unchanged(chart: Chart) -> np.ndarray:
@@ -49,7 +53,7 @@ def _no_gradient(chart: Chart) -> Finding | None:
         and not (is_zero and layer_of(name) in fed)
     ]
     if not names or np.isnan(gradients).all():
-        return None
+        return _gradient_stopped(chart)
     layers = _in_run_order(chart, names)
     ran = [layer for layer in layers if layer in chart.activations.layers]
     where = ran[-1] if ran else layers[0]
@@ -57,12 +61,29 @@ def _no_gradient(chart: Chart) -> Finding | None:
     message = f"{some(names)} got {what} on all {len(table)} sampled steps."
     if ran:
         message += f" The path to the loss is cut after {in_words(where)}, which does run."
-    advice = (
-        "Look for detach(), no_grad, stop_gradient, argmax or an output that is not used. "
-        "If it is meant not to train, freeze it."
-    )
     evidence = {"parameters": names[:_NAMES_LISTED], "parameter_count": len(names)}
-    return chart.issue("NoGradient", table.steps[0], where, message, advice, **evidence)
+    return chart.issue("NoGradient", table.steps[0], where, message, _CUT_ADVICE, **evidence)
+
+
+def _gradient_stopped(chart: Chart) -> Finding | None:
+    """A layer that still runs, and is still trainable, has had no gradient for half of the run."""
+    table, calls = chart.parameters, chart.activations
+    if not len(calls) or len(chart.turns) > 1:
+        return None
+    late, has = table.latest(0.5), ~np.isnan(table["gradient_norm"])
+    held = ((table["optimized"] == 1) & (table["trainable"] == 1))[late].all(0)
+    # Sampling may always miss a layer that trains on every other step, but its weights would move.
+    still = np.ptp(table["weight_norm"][late], 0) == 0
+    runs = set(compress(calls.layers, np.isfinite(calls["std"][calls.latest(0.5)]).all(0)))
+    stopped = compress(table.layers, held & still & has.any(0) & ~has[late].any(0))
+    names = [name for name in stopped if layer_of(name) in runs and not IDLE.search(name)]
+    if not names or late.sum() < _LEAST_SAMPLES or not has[late].any():
+        return None
+    step = table.steps[np.flatnonzero(has[:, table.layers.index(names[0])])[-1] + 1]
+    message = f"{some(names)} got gradients at first, but none from step {step} on."
+    evidence = {"parameters": names[:_NAMES_LISTED], "parameter_count": len(names)}
+    where = _in_run_order(chart, names)[-1]
+    return chart.issue("NoGradient", step, where, message, _CUT_ADVICE, **evidence)
 
 
 def _routed(chart: Chart, reached: np.ndarray) -> set[str]:

@@ -59,7 +59,7 @@ def _loss_not_moving(chart: Chart) -> Finding | None:
     warming_up = rates[-1] > 1.1 * rates[-quarter] and rates[-1] >= rates.max()
     error = float(loss[-quarter:].std() / last / math.sqrt(10))
     halves = loss[: 2 * quarter].mean(), loss[2 * quarter :].mean()
-    flat = error < 0.1 and curve.fall() < 0.03 + 2 * error and halves[1] > 0.98 * halves[0]
+    flat = error < 0.1 and -0.5 < curve.fall() < 0.03 + 2 * error and halves[1] > 0.98 * halves[0]
     classes = _classes_guessed(chart, last)
     ratio = float(medians(medians(chart.parameters["update_ratio"])))
     # Small updates that bring a slight but sure fall are a slow start. Large ones should do more.

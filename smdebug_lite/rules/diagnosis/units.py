@@ -55,7 +55,8 @@ def _dead_units(chart: Chart) -> Finding | None:
     for units in _candidates(chart, "dead", _MAY_DIE):
         low, share, high = np.quantile(units.late, [0.1, 0.5, 0.9])
         # A small batch leaves many units off too, but a different number each time.
-        lasting = low >= 0.97 or (low >= 0.85 and high - low <= 0.03)
+        from_the_start = units.shares[:_LEAST_SAMPLES].min() >= 0.75
+        lasting = low >= 0.97 or (low >= (0.75 if from_the_start else 0.85) and high - low <= 0.05)
         if lasting or (low >= 0.75 and is_stuck(chart)):
             advice = (
                 "Lower the learning rate, check the initial biases and the inputs' scale, "
