@@ -64,7 +64,7 @@ def check(
 
     def on_finding(finding: Finding) -> None:
         if follow and not as_json and finding.status in _URGENT:
-            printed.add((finding.rule, finding.part_of))
+            printed.update((f.rule, f.part_of) for f in (finding, *finding.consequences))
             echo_finding(finding)
 
     if follow and not os.path.isdir(os.path.expanduser(run)):
@@ -113,7 +113,7 @@ def echo_findings(findings: Sequence[Finding], printed: set[tuple[str, str | Non
             folded.setdefault(finding.status, []).append(finding.rule)
         elif (finding.rule, finding.part_of) not in printed:
             echo_finding(finding)
-        elif finding.consequences:
+        elif any((f.rule, f.part_of) not in printed for f in finding.consequences):
             led_to = ", ".join(consequence.rule for consequence in finding.consequences)
             output.echo_paragraph(f"{finding.rule} led to {led_to}.")
         for action in finding.actions:

@@ -28,6 +28,12 @@ def test_a_spike_is_told_only_once_it_is_known_not_to_last(run):
     assert run.train(loss[205:]).issues(ended=False) == [("LossSpike", 200)]
 
 
+def test_a_collapse_is_not_told_as_a_spike_on_the_way(run):
+    run.train(np.r_[falling(200), 80, np.full(60, 2.2)])
+    assert run.issues(ended=False) == []
+    assert run.issues() == [("Divergence", 200)]
+
+
 def test_skipped_steps_and_the_other_optimizer_make_no_spike(run):
     loss, second = falling(400), STEPS % 50 == 49
     loss[second], loss[300] = 500, 1e4
@@ -94,6 +100,7 @@ def hiccups(seed):
         ({"data_seconds": (STEPS % 4 == 0) * 0.2}, [("InputBound", 8)]),
         ({"memory_bytes": np.minimum(STEPS, 150) * 4 * MIB}, []),
         ({"memory_bytes": STEPS * 4096 + (STEPS > 250) * 500 * MIB}, []),
+        ({"memory_bytes": STEPS * MIB / 16 + STEPS % 2 * 200 * MIB}, []),
         ({"device_memory_bytes": STEPS * MIB}, [("GrowingMemory", 100)]),
     ],
 )

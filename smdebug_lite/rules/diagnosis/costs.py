@@ -98,13 +98,14 @@ def _growing_memory(chart: Chart) -> Finding | None:
         used, steps = table[column][measured], table.steps[measured]
         if not (width := len(used) // _STRETCHES):
             continue
-        floors = in_blocks(used[-width * _STRETCHES :], width).min(1)
+        stretches = in_blocks(used[-width * _STRETCHES :], width)
+        floors, swing = stretches.min(1), np.median(np.ptp(stretches, 1))
         rises, growth = np.diff(floors), floors[-1] - floors[0]
         per_step = growth / max(steps[-width] - steps[-width * _STRETCHES], 1)
         even = rises > 0.3 * rises.mean()
         # The recorder's own buffers take far less than 8 KiB a step.
         large = growth >= (12 if chart.ended else 256) * _MIB and per_step >= 8192
-        if large and even.sum() >= len(rises) - 1 and even[-2:].any():
+        if large and growth > 2 * swing and even.sum() >= len(rises) - 1 and even[-2:].any():
             message = (
                 f"The job's {where} grows by {per_step / _MIB:.3g} MiB a step, and has reached "
                 f"{used[-1] / _MIB:,.0f} MiB."

@@ -150,7 +150,12 @@ def _loss_spike(chart: Chart) -> Finding | None:
             continue
         row, steps = rows[0], curve.table.steps[rows]
         value, usual = curve.loss[row], curve.level(max(row - _HISTORY, 0), row)
-        message = f"The loss jumped to {value:.4g}, from about {usual:.4g}, and came down again."
+        levels = np.median(in_blocks(curve.loss[row + 1 :], 5), 1)
+        recovered = (levels <= usual + 2 * abs(usual)).any() or not curve.steady
+        if not (recovered or chart.ended):  # It may yet prove to be a divergence.
+            continue
+        message = f"The loss jumped to {value:.4g}, from about {usual:.4g}"
+        message += ", and came down again." if recovered else ", and has not returned to that."
         if len(rows) > 1:
             message += f" It also did at step {', '.join(map(str, steps[1:4]))}."
         message += _capture_near(chart, steps[0], 2)

@@ -8,7 +8,14 @@ import re
 import numpy as np
 
 from smdebug_lite.core.vitals import EVALUATION, STEPS
-from smdebug_lite.rules.diagnosis.chart import Chart, Check, first_window, longest_run, medians
+from smdebug_lite.rules.diagnosis.chart import (
+    Chart,
+    Check,
+    first_window,
+    in_blocks,
+    longest_run,
+    medians,
+)
 from smdebug_lite.rules.diagnosis.losses import Curve, curves
 from smdebug_lite.rules.findings import Finding
 
@@ -60,6 +67,7 @@ def _loss_not_moving(chart: Chart) -> Finding | None:
     error = float(loss[-quarter:].std() / last / math.sqrt(10))
     halves = loss[: 2 * quarter].mean(), loss[2 * quarter :].mean()
     flat = error < 0.1 and -0.5 < curve.fall() < 0.03 + 2 * error and halves[1] > 0.98 * halves[0]
+    flat = flat and in_blocks(loss, quarter // 2).mean(1).min() > 0.8 * first
     classes = _classes_guessed(chart, last)
     ratio = float(medians(medians(chart.parameters["update_ratio"])))
     # Small updates that bring a slight but sure fall are a slow start. Large ones should do more.
