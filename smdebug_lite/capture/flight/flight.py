@@ -83,13 +83,16 @@ class Flight:
         self._training_thread = threading.get_ident()
         self._process = psutil.Process()
         self._memory, self._memory_at = 0, -np.inf
+        self._memory_due = 0
         self._stall_seconds = stall_seconds
         self._stall_watch = StallWatch(lambda: self.beats, self._stall_limit, self._stalled)
 
     def memory_bytes(self) -> int:
-        """The process's resident memory, as of at most 0.1 s ago."""
-        if (now := time.monotonic()) - self._memory_at >= _MEMORY_SECONDS:
+        """The process's resident memory, as of at most 0.1 s, and a 32nd of the run, ago."""
+        now, step = time.monotonic(), self.steps_seen
+        if now - self._memory_at >= _MEMORY_SECONDS or step >= self._memory_due:
             self._memory, self._memory_at = self._process.memory_info().rss, now
+            self._memory_due = step + 1 + step // 32  # So that a short, fast run shows a leak.
         return self._memory
 
     def add_step(self, at: StepId, time_us: int, vitals: StepVitals) -> None:
