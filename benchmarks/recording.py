@@ -76,8 +76,8 @@ def _added(settings: Settings, workload: str, per: int, unit: str, scale: float,
             name, estimate(seconds).show(unit, 1, scale), f"background CPU {background:.1f} {unit}"
         )
     if theirs:
-        gain = estimate(added["smdebug"], added[OURS], of=np.divide)
-        report("smdebug's against ours", gain.show(digits=1), gain.at_least(less))
+        share = estimate(added[OURS], added["smdebug"], of=np.divide)  # Ours may measure 0 or less.
+        report("ours against smdebug's", share.show(), share.at_most(1 / less))
 
 
 def large(settings: Settings) -> None:
@@ -97,10 +97,12 @@ def stall(settings: Settings) -> None:
         rows = interleave(turns, settings.rounds(9))
     stalls = {how: rows[how] - rows["none"] for how in ("copy", OURS)}
     for how, label in (("copy", "a plain copy into reused buffers"), (OURS, OURS)):
-        inside, whole = (estimate(column).show("ms", 1, 1e3) for column in stalls[how].T)
+        inside, whole, _ = (estimate(column).show("ms", 1, 1e3) for column in stalls[how].T)
         report(label, inside, f"the whole step is longer by {whole}")
     cost = ratio(stalls[OURS], stalls["copy"])
     report("ours against the copy", cost.show(digits=2), cost.at_most(1.5))
+    later = ratio(stalls[OURS][:, 2:], stalls["copy"][:, 2:])
+    report("the same after the first saved step", later.show(digits=2))
 
 
 def histograms(settings: Settings) -> None:

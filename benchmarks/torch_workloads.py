@@ -158,15 +158,16 @@ class Stopwatch:
             handle.remove()
 
 
-def stall(how: str, folder: str) -> tuple[float, float]:
-    """For a saved step of the large run: the time spent in callbacks, and the whole step's.
+def stall(how: str, folder: str) -> tuple[float, float, float]:
+    """For a saved step of the large run: the time spent in callbacks, the whole step's, and the
+    time in callbacks without the first saved step, which touches the buffer's pages.
 
     `how` is "smdebug_lite", "none", or "copy": the limit, a plain copy into reused buffers.
     """
     job, (steps, every) = Job("large"), SCHEDULES["large"]
     job.run(2)
     buffers = {name: tensor.detach().clone() for name, tensor in job.tensors().items()}
-    step, saved_steps = 0, 0.0
+    step, saved_steps, first = 0, 0.0, 0.0
 
     def copy(gradients: bool) -> None:
         for name, tensor in job.tensors().items() if step % every == 0 else ():
@@ -182,12 +183,14 @@ def stall(how: str, folder: str) -> tuple[float, float]:
     watch = Stopwatch(job.model)
     for step in range(steps):
         saved_steps += timed(lambda: job.run(1, watch.start)).wall * (step % every == 0)
+        first = watch.seconds if step == 0 else first
     watch.remove()
     if hook:
         hook.close()
     elif how == "copy":
         handle.remove()
-    return watch.seconds / (steps // every), saved_steps / (steps // every)
+    saved = steps // every
+    return watch.seconds / saved, saved_steps / saved, (watch.seconds - first) / (saved - 1)
 
 
 def read(library: str, folder: str) -> tuple[float, int, float]:

@@ -94,7 +94,8 @@ def finish(first_step: int) -> dict[str, float]:
     trial = create_trial(_state["folder"])
     steps = trial.vitals()
     late = steps.steps >= first_step
-    total, own = steps["step_seconds"][late].sum(), steps["recorder_seconds"][late].sum()
+    busy = steps["step_seconds"] - steps["data_seconds"]  # Without the other contenders' turns.
+    total, own = busy[late].sum(), steps["recorder_seconds"][late].sum()
     counts = {
         "gradient norm": np.isfinite(steps["gradient_norm"][late]).sum(),
         "layers' norms": (trial.vitals("parameters").steps >= first_step).sum(),

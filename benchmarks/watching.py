@@ -29,7 +29,7 @@ def _cost(
         }
         for name, process in jobs.items():
             process.call("set_up", job, name, settings.folder)
-            process.call("run", warm_up if name == "watch" else min(warm_up, 2 * steps))
+            process.call("run", warm_up)
         turns = {name: process.turn("run", steps) for name, process in jobs.items()}
         rows = interleave(turns, settings.rounds(rounds), warm_up=0)
         facts = jobs["watch"].call("finish", warm_up)

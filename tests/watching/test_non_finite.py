@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from smdebug_lite.rules import check
 from smdebug_lite.trials import create_trial
 from tests.pytorch.toys import batch, sgd
 from tests.scripts import run_script
@@ -183,6 +184,15 @@ def test_under_grad_scaler_only_a_lasting_nan_counts(watched, reads, bad_steps, 
             scaler.update()
 
     assert [incident.step for incident in watched(train, model).incidents()] == found
+
+
+def test_after_a_resume_the_new_nan_is_the_finding(watched):
+    first, second = model_with(torch.log), model_with()
+    watched(lambda hook: job(first), first)
+    trial = watched(lambda hook: job(second, spoil=setting("x", math.nan)), second, resume=True)
+    assert len(trial.incidents()) == 2
+    finding = check(trial, "NonFiniteOrigin")[0]
+    assert (finding.step, finding.where) == (12 + BAD_STEP, "input batch")
 
 
 def test_a_fresh_process_reproduces_the_nan_from_the_files(watched, tmp_path):

@@ -15,6 +15,8 @@ GRADIENTS, PARAMETERS, ACTIVATIONS = "gradients", "parameters", "activations"
 # the run's length, whatever the budget. Its cost fades as the run goes on.
 _FLOOR = {GRADIENTS: 256, PARAMETERS: 16, ACTIVATIONS: 16}
 _CHEAP_SECONDS = 0.03
+# A job of slow steps needs no help with its first ones.
+_SLOW_SECONDS, _SLOW_SPACING = 0.5, 8
 # For a costlier one the floor is four times in each doubling, and no less than 16 steps apart.
 _COSTLY_FLOOR, _COSTLY_SPACING = 4, 16
 
@@ -85,7 +87,8 @@ class Budget:
                 continue
             spacing = _power_of_two(probe.seconds / max(left * part, 1e-12))
             if probe.seconds < _CHEAP_SECONDS:
-                spacing = min(spacing, _power_of_two(self._steps / probe.floor / 2))
+                least = _SLOW_SPACING if self._step_seconds > _SLOW_SECONDS else 1
+                spacing = min(spacing, _power_of_two(max(least, self._steps / probe.floor / 2)))
             else:
                 floor = _power_of_two(self._steps / _COSTLY_FLOOR / 2)
                 spacing = min(spacing, max(floor, _COSTLY_SPACING))

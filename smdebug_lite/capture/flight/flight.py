@@ -103,7 +103,9 @@ class Flight:
         if self._log:
             self._log.add(STEP_LAYOUT, (at.step, at.mode_step, time_us, vitals))
         seconds = vitals.step_seconds - vitals.recorder_seconds
-        self.budget.step_took(seconds)
+        # A pause between steps, for a checkpoint or a person, must not buy a burst of probes.
+        waited = vitals.data_seconds
+        self.budget.step_took(seconds - waited if waited > 0 else seconds)
         if self._slowdown.has_begun(seconds) and self._after_slowdown.allows(at.mode_step):
             self._profile(at.mode_step, seconds)
         if self._listener and self._listener.wants_vitals:

@@ -11,6 +11,7 @@ import numpy as np
 
 from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS, STEPS, Incident
 from smdebug_lite.rules.findings import Finding, Status, plain
+from smdebug_lite.storage.attempts import read_attempts
 from smdebug_lite.trials import Trial
 from smdebug_lite.trials.vitals import Vitals
 
@@ -86,8 +87,13 @@ class Chart:
         return self._of_layers(ACTIVATIONS)
 
     def incidents_of(self, kind: str) -> list[Incident]:
-        """The incidents of one kind, oldest first."""
-        return [incident for incident in self.incidents if incident.kind == kind]
+        """The incidents of one kind, oldest first. Those since a resume hide earlier ones."""
+        found = [incident for incident in self.incidents if incident.kind == kind]
+        if len(found) < 2:
+            return found
+        attempts = read_attempts(self.trial._run.store)
+        resumed_us = max((a.start_us for a in attempts if a.worker == self.worker), default=0)
+        return [incident for incident in found if incident.time_us >= resumed_us] or found
 
     def issue(
         self, rule: str, step: int, where: str | None, message: str, advice: str, **evidence: Any
