@@ -16,6 +16,7 @@ from google_crc32c import extend
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
+from smdebug_lite.core.shards import Shard
 from smdebug_lite.core.version import FORMAT_VERSION
 from smdebug_lite.exceptions import DamagedRecord, SMDebugNotImplementedError
 
@@ -44,6 +45,8 @@ class StepIndex:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # Tensors too large for one record: the shape, and the flat pieces in order.
     pieces: dict[str, tuple[tuple[int, ...], list[Extent]]] = field(default_factory=dict)
+    # Where this worker's block of a tensor lies in the whole. An empty block has no records.
+    shards: dict[str, Shard] = field(default_factory=dict)
     # Records that repeat a value of a series, for readers that do not know series.
     mirrors: list[str] = field(default_factory=list)
     # The step was not due, and has a file only for its mirrors.
@@ -75,6 +78,10 @@ class StepIndex:
                 {"tensorname": name, "shape": shape, "extents": extents}
                 for name, (shape, extents) in self.pieces.items()
             ]
+        if self.shards:
+            rest["shard_payload"] = [
+                {"tensorname": name, **shard._asdict()} for name, shard in self.shards.items()
+            ]
         # The long list is formatted directly, in a third of the time that json.dumps takes.
         records = ",".join(
             [
@@ -103,11 +110,14 @@ class StepIndex:
             for entry in content.get("piece_payload") or ():
                 extents = [(start, length) for start, length in entry["extents"]]
                 index.pieces[entry["tensorname"]] = (_shape(entry), extents)
+            for entry in content.get("shard_payload") or ():
+                index.shards[entry["tensorname"]] = _shard(entry)
             index.mirrors = list(meta.get("mirrors", ()))
             index.mirrors_only = bool(meta.get("mirrors_only"))
             index.marks = list(meta.get("marks", ()))
             # Joining raises TypeError unless every name is a string.
-            "".join((*index.records, *index.shapes, *index.pieces, *index.mirrors, *index.marks))
+            "".join((*index.records, *index.shapes, *index.pieces, *index.shards))
+            "".join((*index.mirrors, *index.marks))
             _check_inside_run(index.event_file)
         except (
             ValueError,
@@ -151,8 +161,15 @@ def check_format(version: int) -> None:
         )
 
 
-def _shape(entry: dict[str, Any]) -> tuple[int, ...]:
-    shape = tuple(entry["shape"])
+def _shard(entry: dict[str, Any]) -> Shard:
+    shard = Shard(*(_shape(entry, key) for key in Shard._fields))
+    if not shard.fits():
+        raise ValueError(f"{shard!r:.120} does not fit")
+    return shard
+
+
+def _shape(entry: dict[str, Any], key: str = "shape") -> tuple[int, ...]:
+    shape = tuple(entry[key])
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"{shape!r:.80} is not a shape")
     return shape

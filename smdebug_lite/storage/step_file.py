@@ -83,7 +83,7 @@ class StepFile:
         if self._size:
             self._store.publish(self.key)
             self.index.event_file = self.key
-        if not (self.index.records or self.index.shapes or self.index.pieces):
+        if not (self.index.records or self.index.shapes or self.index.pieces or self.index.shards):
             return False
         self._store.put(layout.index_file(self.index.at.step, self._worker), self.index.encode())
         return True
