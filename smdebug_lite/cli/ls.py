@@ -56,8 +56,9 @@ def ls(run: str, regex: str, collection: str | None, as_json: bool) -> None:
 def _sizes(source: Source) -> Counter[str]:
     """The bytes on disk of each tensor, with its reductions, over all steps and workers."""
     sizes: Counter[str] = Counter()
+    table = source.run.table
     # Most steps share their list of extents, so each list is added up once.
-    parts = [part for step in source.steps_after(-1) for part in source.parts(step).values()]
+    parts = [part for step in source.steps_after(-1) for part in table.parts[step].values()]
     times = Counter(id(part.extents) for part in parts)
     for part in {id(part.extents): part for part in parts}.values():
         owners = {r: name for name, own in part.names.reductions.items() for r in own.values()}

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.reductions import reduce_array
+from smdebug_lite.exceptions import DamagedRecord, StepUnavailable, TensorUnavailableForStep
 from smdebug_lite.trials import Tensor
 from smdebug_lite.trials.steps import Part
 
@@ -64,7 +66,7 @@ class Saved:
     def value(self) -> np.ndarray | None:
         """Its value, unless only reductions or its shape were saved."""
         if self._value is None and self._tensor and self._part and self._part.has_value(self.name):
-            self._value = self._tensor.value(self.at.step, worker=self.worker)
+            self._value = self._ask(self._tensor.value)
         return self._value
 
     @property
@@ -84,6 +86,8 @@ class Saved:
     @property
     def shape(self) -> tuple[int, ...] | None:
         """Its shape, if that or its value was saved."""
+        if self._part and self.name in self._part.shards:
+            return self._part.shards[self.name].shape
         if self._part and self.name in self._part.shapes:
             return self._part.shapes[self.name]
         return None if self.value is None else self.value.shape
@@ -95,7 +99,7 @@ class Saved:
         have = self._part.names.reductions.get(self.name, ())
         if (op, absolute) not in have and not (op in ("l1", "l2") and (op, not absolute) in have):
             return None
-        value = self._tensor.reduction_value(self.at.step, op, worker=self.worker, abs=absolute)
+        value = self._ask(self._tensor.reduction_value, op, abs=absolute)
         return float(abs(value) if value.dtype.kind == "c" else value.reshape(()))
 
     def exact(self, op: str, absolute: bool = False) -> float | None:
@@ -106,6 +110,14 @@ class Saved:
         if flat.size == 1 and op == "mean":
             return abs(flat.item()) if absolute else flat.item()
         return float(reduce_array(flat, (op, absolute)))
+
+    def _ask(self, query: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Of a sharded tensor, the whole. To a rule, what is gone is the same as what is damaged."""
+        whole = self._part is not None and self.name in self._part.shards
+        try:
+            return query(self.at.step, *args, worker=None if whole else self.worker, **options)
+        except (StepUnavailable, TensorUnavailableForStep) as error:
+            raise DamagedRecord(str(error)) from None
 
     # Most tensors are healthy by a wide margin. These show that at a fraction of the cost of
     # `exact`, and a rule turns to that whenever they leave doubt.

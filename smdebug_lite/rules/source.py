@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import re
@@ -75,6 +76,7 @@ class Source:
         self.reader = self.run.reader = StepReader(self.store)
         self._supervised = supervised
         self._tensors: dict[str, Tensor] = {}
+        self._own_names: dict[object, Names] = {}
 
     def has_profiles(self) -> bool:
         """Whether a profiler has begun to write."""
@@ -106,8 +108,9 @@ class Source:
         return steps[bisect_right(steps, step) : bisect_right(steps, self.complete_up_to())]
 
     def parts(self, step: int) -> dict[str, Part]:
-        """Each worker's part of a saved step."""
-        return self.run.table.parts.get(step, {})
+        """Each worker's part of a saved step. A sharded tensor counts as its first block's."""
+        parts = self.run.table.parts.get(step, {})
+        return {worker: self._own(part) if part.shards else part for worker, part in parts.items()}
 
     def saved(self, name: str, worker: str, part: Part) -> Saved:
         """A tensor of a part. Nothing is read yet."""
@@ -116,7 +119,7 @@ class Source:
 
     def find(self, name: str, worker: str, step: int) -> Saved | None:
         """A tensor or scalar at a global step, if this worker saved it there."""
-        if (part := self.parts(step).get(worker)) and name in part.names.tensors:
+        if (part := self.run.table.parts.get(step, {}).get(worker)) and name in part.names.tensors:
             return self.saved(name, worker, part)
         series = self.run.scalars.get(name, {}).get(worker)
         if series is None or (position := series.positions(ModeKeys.GLOBAL).get(step)) is None:
@@ -156,6 +159,13 @@ class Source:
     def now_us(self) -> int:
         """The wall clock, by which files are dated."""
         return time.time_ns() // 1000
+
+    def _own(self, part: Part) -> Part:
+        key = part.names, id(part.shards)  # Parts with the same listing share their shards.
+        if key not in self._own_names:
+            later = {name for name, shard in part.shards.items() if any(shard.offset)}
+            self._own_names[key] = part.names.without(later)
+        return dataclasses.replace(part, names=self._own_names[key])
 
 
 def in_written_order(names: Names) -> list[str]:

@@ -108,7 +108,7 @@ class StepIndex:
             for entry in content.get("shape_payload") or ():
                 index.shapes[entry["originalname"]] = _shape(entry)
             for entry in content.get("piece_payload") or ():
-                extents = [(start, length) for start, length in entry["extents"]]
+                extents = [(int(start), int(length)) for start, length in entry["extents"]]
                 index.pieces[entry["tensorname"]] = (_shape(entry), extents)
             for entry in content.get("shard_payload") or ():
                 index.shards[entry["tensorname"]] = _shard(entry)

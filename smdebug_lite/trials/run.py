@@ -27,7 +27,7 @@ from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.trials.index_watcher import IndexWatcher
 from smdebug_lite.trials.job import Job
 from smdebug_lite.trials.scalars import Series
-from smdebug_lite.trials.steps import StepState, StepTable
+from smdebug_lite.trials.steps import StepState, StepTable, with_worker
 from smdebug_lite.trials.vitals import VitalsFollower
 
 NO_END = sys.maxsize
@@ -170,8 +170,7 @@ class Run:
             if len(rows):
                 by_worker = self.scalars.get(name, {})
                 if worker not in by_worker:
-                    by_worker = dict(sorted({**by_worker, worker: Series()}.items()))
-                    self.scalars[name] = by_worker
+                    by_worker = self.scalars[name] = with_worker(by_worker, worker, Series())
                 by_worker[worker].add(rows)
                 self._scalar_steps.clear()
 

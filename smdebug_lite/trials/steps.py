@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from array import array
 from bisect import bisect_right, insort
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.reduction_config import Reduction
 from smdebug_lite.core.reductions import split_reduction_name
+from smdebug_lite.core.shards import Shard
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.index import Extent, StepIndex, split_index
@@ -45,6 +47,20 @@ class Names:
                 self.reductions.setdefault(tensor, {})[reduction] = record
         self.steps: list[int] = []
 
+    def without(self, tensors: set[str]) -> Names:
+        """A copy that does not list these."""
+        rest = copy.copy(self)
+        rest.tensors = self.tensors - tensors
+        rest.reductions = {
+            name: own for name, own in self.reductions.items() if name not in tensors
+        }
+        rest.records = {
+            record: place
+            for record, place in self.records.items()
+            if split_reduction_name(record)[0] not in tensors
+        }
+        return rest
+
 
 @dataclass(slots=True)
 class Part:
@@ -58,6 +74,13 @@ class Part:
     extents: array[int]
     shapes: dict[str, tuple[int, ...]]
     pieces: dict[str, tuple[tuple[int, ...], list[Extent]]]
+    shards: dict[str, Shard]
+
+    def bytes_of(self, record: str) -> int:
+        """How much of the event file a record takes."""
+        if (place := self.names.records.get(record)) is not None:
+            return self.extents[place + 1]
+        return sum(length for _, length in self.pieces.get(record, ((), []))[1])
 
     def has_value(self, name: str) -> bool:
         """Whether the tensor itself was saved, and not only its shape or reductions."""
@@ -136,7 +159,7 @@ class StepTable:
             names = self._names[key] = Names(index)
             for tensor in names.tensors:
                 self.listed_in.setdefault(tensor, []).append(names)
-        return names, extents, index.shapes, index.pieces
+        return names, extents, index.shapes, index.pieces, index.shards
 
     def _file(self, part: Part, worker: str) -> None:
         step, mode, mode_step = part.at
@@ -144,7 +167,7 @@ class StepTable:
         if part.names.steps[-1:] != [step]:
             part.names.steps.append(step)
         if step in self.parts:
-            self.parts[step] = dict(sorted({**self.parts[step], worker: part}.items()))
+            self.parts[step] = with_worker(self.parts[step], worker, part)
             return
         self.parts[step], self.places[step] = {worker: part}, part.at
         insort(self.ordered[ModeKeys.GLOBAL], step)
@@ -153,6 +176,13 @@ class StepTable:
             if mode_step not in latest:
                 insort(self.ordered[mode], mode_step)
             latest[mode_step] = max(step, latest.get(mode_step, step))
+
+
+def with_worker(by_worker: dict[str, Any], worker: str, value: Any) -> dict[str, Any]:
+    """The dict with one more entry, in sort order. It is changed in place where that suffices."""
+    in_order = worker in by_worker or worker > next(reversed(by_worker), "")
+    by_worker[worker] = value
+    return by_worker if in_order else dict(sorted(by_worker.items()))
 
 
 def _is_copy(index: StepIndex, worker: str) -> bool:

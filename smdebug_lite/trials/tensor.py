@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from smdebug_lite.exceptions import (
     TensorUnavailableForStep,
 )
 from smdebug_lite.trials.run import Run, nearest, step_number
+from smdebug_lite.trials.shards import Blocks
 from smdebug_lite.trials.steps import Part, StepState
 
 GLOBAL = ModeKeys.GLOBAL
@@ -48,7 +50,8 @@ class Tensor:
     """What `Trial.tensor` gives. Values are read, and their checksums verified, on request.
 
     A step number counts within `mode`, and globally by default. Without `worker`, the answer comes
-    from the first worker, in sort order, that has one. Every array is the caller's to change.
+    from the first worker, in sort order, that has one, and a sharded tensor is put together. Every
+    array is the caller's to change.
     """
 
     def __init__(self, name: str, run: Run) -> None:
@@ -87,7 +90,7 @@ class Tensor:
             return source
         if not source.has_value(self.name):
             raise self._not_raw(TensorUnavailableForStep, step_num, mode, source)
-        return self._read(source, self.name)
+        return self._value(source, worker)
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, np.ndarray]:
         """Its value at each step that has one."""
@@ -99,7 +102,7 @@ class Tensor:
             if isinstance(source, np.ndarray):
                 values[step] = source
             elif source and source.has_value(self.name):
-                values[step] = self._read(source, self.name)
+                values[step] = self._value(source, worker)
             elif source:
                 lacking = lacking or self._not_raw(TensorUnavailableForStep, step, mode, source)
         if lacking and not values:
@@ -122,12 +125,14 @@ class Tensor:
             for owner, part in run.table.parts[step].items()
             if self.name in part.names.tensors and mode in (GLOBAL, part.at.mode)
         ]
-        worker = worker or min([*series, *(owner for owner, _ in parts)], default="")
+        named, worker = worker, worker or min([*series, *(o for o, _ in parts)], default="")
         own = [part for owner, part in parts if owner == worker]
         points = []
         for part in own:
             if part.has_value(self.name):
                 value, timestamp = self._read_with_time(part, self.name)
+                if blocks := self._blocks(part, named):
+                    value = blocks.value()
                 points.append(Point(*part.at, timestamp, value))
         if own and not points:
             raise self._not_raw(TensorUnavailableForStep, own[0].at.step, GLOBAL, own[0])
@@ -142,6 +147,8 @@ class Tensor:
         source = self._find(step_num, mode, worker, ShapeUnavailableForStep)
         if not isinstance(source, Part):
             return source.shape
+        if worker is None and self.name in source.shards:
+            return source.shards[self.name].shape
         if self.name in source.shapes:
             return source.shapes[self.name]
         if self.name in source.pieces:
@@ -157,6 +164,8 @@ class Tensor:
         source = self._find(step_num, mode, worker)
         if not isinstance(source, Part):
             return {}
+        if blocks := self._blocks(source, worker):
+            return {reduction: blocks.reduction(reduction) for reduction in blocks.reductions()}
         stored = source.names.reductions.get(self.name, {})
         return {reduction: self._read(source, record) for reduction, record in stored.items()}
 
@@ -173,9 +182,12 @@ class Tensor:
         source = self._find(step_num, mode, worker)
         if isinstance(source, Part):
             stored = source.names.reductions.get(self.name, {})
+            blocks = self._blocks(source, worker)
             # A norm is the same with or without the signs.
             for absolute in (bool(abs), not abs) if op in ALLOWED_NORMS else (bool(abs),):
-                if record := stored.get((op, absolute)):
+                if blocks and (op, absolute) in blocks.reductions():
+                    return blocks.reduction((op, absolute))
+                if not blocks and (record := stored.get((op, absolute))):
                     return self._read(source, record)
         value = self.value(step_num, mode, worker)
         if not value.size or value.dtype.kind not in "biufc":
@@ -207,16 +219,35 @@ class Tensor:
         """As `_find`, from what is known. `settled` wants an answer that new files leave as is."""
         run, name = self._run, self.name
         if name in run.scalars:
-            for owner, series in run.scalars[name].items():
-                position = series.positions(mode).get(step)
-                if position is not None and worker in (None, owner):
+            for series in _of(run.scalars[name], worker):
+                if (position := series.positions(mode).get(step)) is not None:
                     return None if settled and series.is_last(position) else series.row(position)[2]
         saved = step if mode is GLOBAL else run.table.global_step(step, mode)
         if saved in run.table.parts and not (settled and saved > run.complete_up_to):
-            for owner, part in run.table.parts[saved].items():
-                if name in part.names.tensors and worker in (None, owner):
+            for part in _of(run.table.parts[saved], worker):
+                if name in part.names.tensors:
                     return part
         return None
+
+    def _value(self, part: Part, worker: str | None) -> np.ndarray:
+        if part.shards and (blocks := self._blocks(part, worker)):
+            return blocks.value()
+        return self._read(part, self.name)
+
+    def _blocks(self, part: Part, worker: str | None) -> Blocks | None:
+        """All workers' blocks, if `part` has one and the whole is asked for."""
+        if worker is not None or self.name not in part.shards:
+            return None
+        run, step = self._run, part.at.step
+        blocks = Blocks(self.name, part, run.table.parts[step].values(), self._read_each)
+        if missing := blocks.missing():
+            if step > run.complete_up_to:
+                raise StepNotYetAvailable(step, GLOBAL)
+            raise TensorUnavailableForStep(self.name, step, GLOBAL, missing)
+        return blocks
+
+    def _read_each(self, parts: list[Part], record: str) -> Iterable[np.ndarray]:
+        return (self._read(part, record) for part in parts)
 
     def _read(self, part: Part, record: str) -> np.ndarray:
         place, extents = part.names.records.get(record), part.extents
@@ -251,9 +282,7 @@ class Tensor:
         run = self._run
         self._check_worker(worker)
         state = run.state(step, mode)
-        series = (
-            one for owner, one in run.scalars.get(self.name, {}).items() if worker in (None, owner)
-        )
+        series = _of(run.scalars.get(self.name, {}), worker)
         passed = any(step < next(reversed(one.positions(mode)), -1) for one in series)
         if state is StepState.NOT_YET_AVAILABLE and not passed:
             return StepNotYetAvailable(step, mode)
@@ -286,3 +315,10 @@ class Tensor:
             f"ReductionConfig({setting}=True)."
         )
         return kind(self.name, step, as_mode(mode), hint)
+
+
+def _of(by_worker: dict[str, Any], worker: str | None) -> Iterable[Any]:
+    """What this worker has; with None, what each has."""
+    if worker is None:
+        return by_worker.values()
+    return (by_worker[worker],) if worker in by_worker else ()
