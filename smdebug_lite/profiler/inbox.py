@@ -23,6 +23,7 @@ MAX_SAMPLES = 600
 MAX_JOBS = 1_000
 
 STEP_PHASE_PREFIX = "Step:ModeKeys."
+COMMUNICATION_PHASE = "Communication"
 USER_PHASE = "User"
 WORKER_PHASE = "DataLoaderWorker"
 

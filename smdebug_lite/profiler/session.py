@@ -15,7 +15,7 @@ from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
-from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX, Inbox, UserSpan
+from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE, STEP_PHASE_PREFIX, Inbox, UserSpan
 from smdebug_lite.profiler.plugs import LoaderTap, Tracer
 from smdebug_lite.profiler.ranges import ProfilingRange
 from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
@@ -125,6 +125,11 @@ class Profiler:
                 self._step_end_us = end_us
             if phase == "Forward" and self._windows is not None and self._windows.busy:
                 self._windows.mark("forwardpassend")
+
+    def add_wait(self, name: str, start_us: int, end_us: int) -> None:
+        """Add a wait for other ranks, in a phase or after one. It does not lengthen the step."""
+        if self.enabled:
+            self._inbox.add_span(COMMUNICATION_PHASE, name, start_us, end_us, self._inbox.step)
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Times a `with` block of the user's, on any thread. It does not lengthen the step."""

@@ -1,4 +1,4 @@
-"""Forward, backward and optimizer spans for the profiler's timeline, by the host's clock."""
+"""Forward, backward, optimizer and communication spans for the timeline, by the host's clock."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.backward import BackwardWatch
+from smdebug_lite.pytorch.profiling_waits import Waits
 
 
 class Phases:
@@ -23,6 +24,7 @@ class Phases:
         self._backward = BackwardWatch(
             self._backward_begins, self._backward_ended, faults, only_accumulating=False
         )
+        self._waits: Waits | None = None
         self._backward_began = 0
         self._forward_began: dict[str, int] = {}
         self._update_began: int | None = None
@@ -32,6 +34,7 @@ class Phases:
     def forward_begins(self, label: str) -> None:
         """A model is about to run."""
         self._backward.switch(True)
+        self._waits = self._waits or Waits(self._profiler, self._faults)
         self._forward_began[label] = now_us()
 
     def forward_ended(self, label: str) -> None:
@@ -50,13 +53,19 @@ class Phases:
     def remove(self) -> None:
         """Stop listening to autograd and to optimizers."""
         self._backward.remove()
+        if self._waits:
+            self._waits.remove()
         if self._after_update is not None:
             self._after_update.remove()
 
-    def _backward_begins(self, roots: object) -> None:
+    def _backward_begins(self, roots: tuple[Any, ...]) -> None:
+        if self._waits and self._profiler.enabled:
+            self._waits.backward_begins(roots)
         self._backward_began = now_us()
 
     def _backward_ended(self, error: object) -> None:
+        if self._waits:
+            self._waits.backward_ended(error is not None)
         self._profiler.add_span("Backward", self._label, self._backward_began, now_us())
 
     def _update_ended(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -1,0 +1,131 @@
+"""Noticing when a rank waits for the others, with no collective and no communication hook.
+
+Collectives that Python starts, FSDP's among them, end in `Work.wait`. DDP waits in C++: for its
+buffers in `_broadcast_coalesced`, and for its gradients in a callback that autograd runs after the
+last node. Such callbacks run in the order of queueing, so one queued at the root marks that moment.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from threading import get_ident
+from typing import Any, ClassVar, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_compiling
+
+from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.profiler.session import Profiler
+from smdebug_lite.pytorch.attach import contained
+from smdebug_lite.pytorch.internals import backward_id
+
+# A backward pass that reduces nothing, as under no_sync, also takes a moment to return.
+_SHORTEST_US = 100
+
+
+class WaitClock(Protocol):
+    """Whoever else times the waits."""
+
+    def wait_begins(self) -> None:
+        """The rank starts to wait."""
+
+    def wait_ends(self, failed: bool) -> None:
+        """It goes on; or the collective has raised."""
+
+
+class Waits:
+    """Puts a rank's waits on the timeline. It does nothing in a job of one process."""
+
+    _listening: ClassVar[tuple[Waits, ...]] = ()
+    _patches: ClassVar[list[Patch]] = []
+
+    def __init__(
+        self, profiler: Profiler | None, faults: Faults, clock: WaitClock | None = None
+    ) -> None:
+        self._profiler, self._clock = profiler, clock
+        self._begin, self._end = contained(self._began, faults), contained(self._ended, faults)
+        self._thread = get_ident()
+        self._on = False
+        self._open: tuple[str, int] | None = None
+        self._root_hook: Any = None
+        contained(self._listen, faults)()
+
+    def backward_begins(self, roots: tuple[Any, ...]) -> None:
+        """A backward pass is about to run from these tensors."""
+        if not (self._on or self._listen()):
+            return
+        self._thread, self._open = get_ident(), None
+        compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+        node = getattr(roots[0], "grad_fn", None) if roots else None
+        if node is not None and not getattr(compiled, "compiled_autograd_enabled", False):
+            self._root_hook = node.register_prehook(self._at_root)
+
+    def backward_ended(self, failed: bool) -> None:
+        """The pass has returned or raised."""
+        hook, self._root_hook = self._root_hook, None
+        if hook is not None:
+            hook.remove()
+            self._ended(failed)
+
+    def remove(self) -> None:
+        """Stop, and leave torch.distributed as it was."""
+        self._on = False
+        Waits._listening = tuple(waits for waits in Waits._listening if waits is not self)
+        if not Waits._listening:
+            Waits._patches = [patch for patch in Waits._patches if not patch.undo()]
+
+    def _listen(self) -> bool:
+        """The script may make its process group after the hook."""
+        self._on = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if self._on:
+            Waits._listening += (self,)
+            if not Waits._patches:
+                places = (dist.Work, "wait"), (dist, "_broadcast_coalesced")
+                Waits._patches = [Patch(*place, _timed) for place in places if hasattr(*place)]
+        return self._on
+
+    def _at_root(self, gradients: object) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._begin("gradients"))
+
+    def _began(self, name: str) -> bool:
+        # Another thread's collectives, as for a checkpoint, hold up no step. A GPU's backward pass
+        # runs on a thread of its own.
+        if self._open or (get_ident() != self._thread and backward_id() == -1):
+            return False
+        if self._clock:
+            self._clock.wait_begins()
+        self._open = name, now_us()
+        return True
+
+    def _ended(self, failed: bool) -> None:
+        if self._open is None:
+            return
+        (name, start_us), end_us, self._open = self._open, now_us(), None
+        if self._clock:
+            self._clock.wait_ends(failed)
+        if self._profiler and end_us - start_us >= _SHORTEST_US:
+            self._profiler.add_wait(name, start_us, end_us)
+
+
+def _timed(wait: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(wait)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return wait(*args, **kwargs)
+        caller = sys._getframe(1).f_code.co_name  # Such as all_reduce or barrier.
+        name = "buffers" if caller == "_distributed_broadcast_coalesced" else caller
+        waiting, failed = [waits for waits in Waits._listening if waits._begin(name)], True
+        try:
+            result = wait(*args, **kwargs)
+            failed = False
+        finally:
+            for waits in waiting:
+                waits._end(failed)
+        return result
+
+    return timed
