@@ -159,7 +159,7 @@ class Measuring:
             reading.step = flight.step = step.mode_step
             loss = math.nan if reading.loss is None else reading.loss
             head = loss, reading.loss is not None, reading.learning_rate, reading.gradient_norm()
-            vitals = StepVitals._make((*head, *times, *memory, 0, reading.skipped, 0))
+            vitals = StepVitals(*head, *times, *memory, 0, reading.skipped, 0)
             flight.add_step(step, time_us, vitals)
             self._anomalies.examine(reading, watched.probes)
 
