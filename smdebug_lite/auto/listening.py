@@ -12,9 +12,7 @@ from smdebug_lite.auto import Callback
 from smdebug_lite.auto.sidecar import Sidecar
 from smdebug_lite.auto.stop_on import NON_FINITE
 from smdebug_lite.auto.telling import Report, Teller, say
-from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.log import logger
 from smdebug_lite.core.vitals import Incident
 
 
@@ -45,12 +43,12 @@ class Quiet:
             self._reason = f"stop_on names {NON_FINITE}."
 
     def before_step(self) -> None:
-        """Stop, if that is arranged."""
-        if reason := self._reason:
-            self._reason = ""
-            logger.warning("Stopping before step %s. %s", self._hook.step + 1, reason)
-            self._hook.close()
-            raise TrainingStopped(reason)
+        """Nothing is owed."""
+
+    def stop_reason(self) -> str:
+        """Why to stop, if that is arranged. It is given once."""
+        reason, self._reason = self._reason, ""
+        return reason
 
     def on_close(self) -> None:
         """Let go of the hook."""
@@ -88,11 +86,9 @@ class Live(Quiet):
         self._call("on_vitals", {**plain, "step": int(vitals["step"])})
 
     def before_step(self) -> None:
-        """Hand over the findings that have come, and stop if that is arranged."""
+        """Hand over the findings that have come."""
         if self._waiting:
             self.hand_over()
-        if self._reason:
-            super().before_step()
 
     def hand_over(self) -> None:
         """Call `on_finding`. This waits for the training thread, where trackers keep their run."""
@@ -129,10 +125,8 @@ class Announcing(Quiet):
     _announced = False
 
     def before_step(self) -> None:
-        """Name the folder once, and stop if that is arranged."""
+        """Name the folder once."""
         if not self._announced:
             self._announced = True
             if self._hook._worker().rank == 0:
                 say(logging.INFO, f"Recording to {self._hook.out_dir}")
-        if self._reason:
-            super().before_step()

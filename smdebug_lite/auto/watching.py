@@ -28,10 +28,11 @@ def begin(
     on_vitals: Callback | None,
     options: dict[str, Any],
     caller: FrameType,
+    kind: Any = None,
 ) -> Any:
-    """What `watch` does."""
+    """What `watch` does. `kind` is the hook's class, if not the one that the model calls for."""
     models = frameworks.models_in(model)
-    kind = frameworks.watcher_class(models[0])
+    kind = kind or frameworks.watcher_class(models[0])
     frameworks.check_option_names(kind, options)
     for name, callback in (("on_finding", on_finding), ("on_vitals", on_vitals)):
         if not (callback is None or callable(callback)):

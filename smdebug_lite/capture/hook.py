@@ -18,7 +18,7 @@ from smdebug_lite.capture.hook_collections import HookCollections
 from smdebug_lite.capture.hook_config import blaming, find_config, load_hook_config
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.capture.steps import StepCounter
-from smdebug_lite.capture.stopping import StopWatch
+from smdebug_lite.capture.stopping import StopWatch, TrainingStopped
 from smdebug_lite.core import environment
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys
@@ -240,7 +240,7 @@ class BaseHook(HookCollections):
 
     def _begin_step(self) -> OpenStep | None:
         """End the current step and begin the next. Returns it if anything is due."""
-        if self._stop and self._stop.requested and (stopped := self._stop.due(self.mode)):
+        if stopped := self._due_stop(self.mode):
             self.close()
             raise stopped
         recorder = self._recorder
@@ -258,6 +258,10 @@ class BaseHook(HookCollections):
                 name, (value, collections) = self._early.popitem()
                 self.save_tensor(name, value, collections)
         return self._current
+
+    def _due_stop(self, mode: ModeKeys) -> TrainingStopped | None:
+        """What to raise, if the job should not begin a step in this mode."""
+        return self._stop.due(mode) if self._stop and self._stop.requested else None
 
     def _check_before_first_step(self) -> None:
         """Raise for a collection that can save nothing, which is known no sooner."""

@@ -40,6 +40,10 @@ class StepCounter:
         self._began[name] = now
         return at
 
+    def renumber(self, mode: ModeKeys, mode_step: int) -> None:
+        """Give the mode's next step this number. Global steps go on as before."""
+        self._attempt.next_mode_steps[mode._name_] = mode_step
+
     def skip(self, count: int) -> None:
         """Count steps that ran in one call with the latest, and are taken to share its time."""
         if at := self.at:

@@ -47,7 +47,10 @@ class Listener(Protocol):
         """An incident has been handed to the writer. On any thread."""
 
     def before_step(self) -> None:
-        """A step is about to begin. On the training thread; may raise TrainingStopped."""
+        """A step is about to begin. On the training thread."""
+
+    def stop_reason(self) -> str:
+        """Why this worker should stop at once; empty if it should not."""
 
     def on_close(self) -> None:
         """The run is written and has ended."""

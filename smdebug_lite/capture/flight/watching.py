@@ -10,7 +10,9 @@ from smdebug_lite.capture.flight.flight import Flight, Listener
 from smdebug_lite.capture.flight.log import CAPTURES, FlightLog
 from smdebug_lite.capture.hook import BaseHook
 from smdebug_lite.capture.recorder import OpenStep, Recorder
+from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.core.log import logger
+from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.values import to_bool, to_float, to_int
 from smdebug_lite.exceptions import SMDebugValueError
 
@@ -84,6 +86,12 @@ class Watching(BaseHook):
         if self._listener and self._flight:
             self._listener.before_step()
         return super()._begin_step()
+
+    def _due_stop(self, mode: ModeKeys) -> TrainingStopped | None:
+        if self._listener and (reason := self._listener.stop_reason()):
+            logger.warning("Stopping before step %s. %s", self.step + 1, reason)
+            return TrainingStopped(reason)
+        return super()._due_stop(mode)
 
     def _disown(self) -> None:
         self._flight = self._listener = None
