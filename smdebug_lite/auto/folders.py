@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import itertools
 import os
 import re
 import time
 
+from smdebug_lite.capture.settings import Worker
 from smdebug_lite.exceptions import SMDebugRuntimeError
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.launch import EARLY_SECONDS
+from smdebug_lite.storage.run_folder import FolderTaken, plan_attempt, wait_until_filled
 from smdebug_lite.storage.store import LocalStore
 
 RUNS_FOLDER = "smdebug_runs"
 # In the folder of `run`: where the script's own call of `watch` records.
 OWN_WATCH = "own_watch.json"
+# In RUNS_FOLDER: notes by which a job's workers, and its restarts, find the folder that it has.
+_NOTES = ".jobs"
 
 
 def fresh_folder(script: str) -> str:
@@ -24,10 +32,35 @@ def fresh_folder(script: str) -> str:
             store.put(".gitignore", b"*\n")
         return new_folder(store.path(f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}"))
     except OSError as error:
-        raise SMDebugRuntimeError(
-            f"Cannot make a folder in {store.root}: {error.strerror}. "
-            "Name another, with out_dir= or --out."
-        ) from None
+        raise _cannot_make(store, error) from None
+
+
+def job_folder(script: str, worker: Worker, call: int = 0) -> str:
+    """A fresh folder, the same for all workers that share a disk, and again after a restart.
+
+    `call` counts the folders that this process has asked for before.
+    """
+    launch = worker.launch
+    if worker.world_size == 1 and not launch.launcher:
+        return fresh_folder(script)
+    store = LocalStore(os.path.abspath(RUNS_FOLDER))
+    job = ascii((launch.job, os.path.basename(script), call))
+    notes = f"{_NOTES}/{hashlib.sha256(job.encode()).hexdigest()[:16]}"
+    number = max((int(name) for name in store.list(notes) if name.isdecimal()), default=0)
+    while True:
+        try:
+            store.create(note := f"{notes}/{number}", b"")  # The first to come chooses.
+        except FileExistsError:
+            if folder := _noted_folder(store, note, worker):
+                return folder
+            number += 1
+        except OSError as error:
+            raise _cannot_make(store, error) from None
+        else:
+            folder = fresh_folder(script)
+            with contextlib.suppress(OSError):  # A full disk is reported by the hook.
+                store.put(note, os.fsencode(os.path.basename(folder)))
+            return folder
 
 
 def new_folder(first_choice: str) -> str:
@@ -39,3 +72,25 @@ def new_folder(first_choice: str) -> str:
             return folder
         except FileExistsError:
             folder = f"{first_choice}-{next(numbers)}"
+
+
+def _noted_folder(store: LocalStore, note: str, worker: Worker) -> str | None:
+    """The folder that a note names, unless it is an earlier job's."""
+    wait_until_filled(store, note)
+    try:
+        name = os.path.basename(os.fsdecode(store.read_range(note, 0, 255)))
+        run = LocalStore(store.path(name))
+        age = time.time() - os.path.getmtime(run.root)
+        if not name.strip(".") or (age > EARLY_SECONDS and not run.exists(layout.ATTEMPTS)):
+            return None
+        plan_attempt(run, worker.name, worker.world_size == 1, False, worker.launch, count=False)
+    except (OSError, ValueError, FolderTaken):
+        return None
+    return run.root
+
+
+def _cannot_make(store: LocalStore, error: OSError) -> SMDebugRuntimeError:
+    return SMDebugRuntimeError(
+        f"Cannot make a folder in {store.root}: {error.strerror}. "
+        "Name another, with out_dir= or --out."
+    )

@@ -21,9 +21,9 @@ from smdebug_lite.auto.signals import Relay
 from smdebug_lite.auto.telling import Report, Teller, say
 from smdebug_lite.capture.settings import Worker, check_writable
 from smdebug_lite.core import environment
-from smdebug_lite.exceptions import SMDebugRuntimeError, SMDebugValueError
-from smdebug_lite.storage import layout
+from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.run_folder import FolderTaken, plan_attempt
 from smdebug_lite.storage.stop_request import read_note
 from smdebug_lite.storage.store import LocalStore, local_path
 
@@ -39,14 +39,13 @@ def supervise(
 ) -> int:
     """Run Python with these arguments, give a verdict, and return its code: -n for signal n."""
     worker = Worker.from_environment()
-    if worker.world_size > 1 and not out_dir and stop_on:
-        raise SMDebugValueError("In a job of several processes, --stop-on needs --out.")
-    records = environment.smdebug_enabled() and (out_dir or not worker.rank)
     paths = filter(None, [_BOOT, os.environ.get("PYTHONPATH")])
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     variables.pop(environment.RUN_ORDER, None)
     folder = None
-    if records:
+    if environment.smdebug_enabled():
+        if launcher := worker.launch.launcher:
+            variables[environment.LAUNCHER] = launcher
         folder = _free_folder(out_dir, arguments, worker, options.get("resume", False))
         order = {"out_dir": folder, "stop_on": stop_on, "options": options}
         variables[environment.RUN_ORDER] = json.dumps(order)
@@ -122,23 +121,29 @@ class _Diagnosis:
 
 
 def _is_unclosed(folder: str) -> bool:
-    return any(attempt.end_us is None for attempt in read_attempts(LocalStore(folder))[-1:])
+    """Of the first worker: the others may still be closing."""
+    own = [attempt for attempt in read_attempts(LocalStore(folder)) if not attempt.rank]
+    return any(attempt.end_us is None for attempt in own[-1:])
 
 
 def _free_folder(out_dir: str | None, arguments: list[str], worker: Worker, resume: bool) -> str:
     """Raise now for what would keep the script's watcher from recording."""
     if not out_dir:
-        return folders.fresh_folder(arguments[arguments[0] in ("-m", "--")])
+        return folders.job_folder(arguments[arguments[0] in ("-m", "--")], worker)
     store = LocalStore(local_path("--out", out_dir))
     check_writable("--out", store.root)
-    if not worker.rank:
-        if any(attempt.is_running() for attempt in read_attempts(store)):
-            raise SMDebugRuntimeError(f"A job is writing to {store.root}. Choose another --out.")
-        if not resume and any(map(store.exists, (layout.ATTEMPTS, layout.COLLECTIONS))):
-            raise SMDebugRuntimeError(
+    try:
+        plan_attempt(store, worker.name, worker.world_size == 1, resume, worker.launch, count=False)
+    except FolderTaken as error:
+        if error.running:
+            message = f"A job is writing to {store.root}. Choose another --out."
+        else:
+            message = (
                 f"{store.root} already holds a run, which is never overwritten. Choose another "
                 "--out, or continue that run with --resume."
             )
+        raise SMDebugRuntimeError(message) from None
+    if not worker.rank:
         store.remove(OWN_WATCH)
     return store.root
 

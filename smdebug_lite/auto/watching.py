@@ -13,7 +13,7 @@ from smdebug_lite.auto.retiring import Watch
 from smdebug_lite.auto.stop_on import checked_stop_on
 from smdebug_lite.capture import lifetime
 from smdebug_lite.core import environment
-from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
+from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.storage.store import local_path
 
 # The folders that this process has recorded to.
@@ -48,21 +48,15 @@ def begin(
     lifetime.set_hook(latest)
     idle.findings = []
     worker = idle._worker()
-    unshared = worker.world_size > 1 and not (named or run)
-    if unshared and (stops or idle.include_workers == "all"):
-        raise SMDebugValueError(
-            "In a job of several processes, stop_on and include_workers='all' need a folder that "
-            "all of them see. Give out_dir."
-        )
     switched_off = options.get("dry_run") or not environment.smdebug_enabled()
-    if switched_off or idle._foreign or (unshared and worker.rank):
+    if switched_off or idle._foreign:
         return idle
 
     call = Watch(models, named, caller)
     call.close_older()
     if run and run.give_way() and (named or run.out_dir) == run.out_dir:
         options = {**options, "resume": True}  # The automatic watcher has claimed the folder.
-    folder = named or (run.out_dir if run else folders.fresh_folder(_script()))
+    folder = named or (run.out_dir if run else folders.job_folder(_script(), worker, len(_used)))
     if folder in _used and not options.get("resume"):
         folder = _next_to(folder, worker.world_size)
     listener = Live(stops, on_finding, on_vitals)

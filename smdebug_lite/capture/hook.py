@@ -160,7 +160,7 @@ class BaseHook(HookCollections):
     def should_save_tensor_or_collection(self, tensor_name: str, collection_name: str) -> bool:
         """Whether the current step saves this tensor or this collection."""
         at, planner = self._counter.at, self._planner
-        if at is None or self._recorder is None:
+        if at is None or not self._saves_tensors():
             return False
         if self._current and self._current.plan.wants(tensor_name):
             return True
@@ -220,6 +220,9 @@ class BaseHook(HookCollections):
     def _versions(self) -> dict[str, str]:
         return {"smdebug_lite": VERSION}
 
+    def _saves_tensors(self) -> bool:
+        return self._recorder is not None and not self._recorder.follower
+
     def _is_in_helper_process(self) -> bool:
         return lifetime.is_reimporting_main()
 
@@ -252,7 +255,7 @@ class BaseHook(HookCollections):
         if self._profiler:
             self._profiler.begin_step(at.mode, at.step, at.mode_step)
         if recorder:
-            if plan := self._planner.plan(at, self._counter.time):
+            if self._saves_tensors() and (plan := self._planner.plan(at, self._counter.time)):
                 self._current = recorder.open(at, self._counter.time_us, plan)
             while first and self._early:
                 name, (value, collections) = self._early.popitem()
@@ -294,9 +297,10 @@ class BaseHook(HookCollections):
         self.collection_manager.set_num_workers(writers)
         if active and self.tensorboard_dir and not self.tensorboard_dir.startswith(self.out_dir):
             settings.check_writable("tensorboard_dir", self.tensorboard_dir)
-        if active and worker.rank < writers:
-            store = LocalStore(self.out_dir)
-            attempt = begin_attempt(store, worker.name, writers == 1, resume)
+        follower = worker.rank >= writers
+        if active and not (follower and settings.is_out_of_reach(self.out_dir, worker)):
+            store, alone = LocalStore(self.out_dir), worker.world_size == 1
+            attempt = begin_attempt(store, worker.name, alone, resume, worker.launch)
             attempt.versions = self._versions()
             metrics_dir = os.environ.get(environment.METRICS_DIRECTORY)
             exports = Exports(
@@ -304,9 +308,8 @@ class BaseHook(HookCollections):
                 os.path.abspath(metrics_dir) if metrics_dir else None,
                 self._faults,
             )
-            self._recorder = Recorder(
-                store, attempt, self._planner, exports, self._faults, max_buffer_bytes, self._copier
-            )
+            parts = self._planner, exports, self._faults, max_buffer_bytes, self._copier
+            self._recorder = Recorder(store, attempt, *parts, follower)
         self._counter = StepCounter(attempt)
         if active:
             lifetime.watch_over(self, self.close, self._disown)
@@ -355,6 +358,8 @@ class BaseHook(HookCollections):
         saved += f" and {scalars} scalar{'s' * (scalars != 1)}" if scalars else ""
         if lost := self._faults.summary():
             logger.warning("%s to %s. Problems: %s.", saved, self.out_dir, lost)
+        elif recorder.follower:
+            return
         elif not (steps or scalars or (self._was_profiled and self._counter.at)):
             seen = "None was due and held a tensor of a collection that is on."
             advice = seen if self._counter.at else f"No step was seen. {self._no_step_advice}"

@@ -46,7 +46,10 @@ class OpenStep:
 
 
 class Recorder:
-    """The training thread's side of one worker's recording. Its failures become faults."""
+    """The training thread's side of one worker's recording. Its failures become faults.
+
+    A `follower` leaves to the first worker what all of them have. It saves shards and captures.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,10 @@ class Recorder:
         faults: Faults,
         max_buffer_bytes: int,
         copier: Callable[[background.Background], Copier],
+        follower: bool = False,
     ) -> None:
+        self.follower = follower
+        self._is_listed = not follower  # Readers count the workers that have a collections file.
         self.store, self.attempt, self.faults = store, attempt, faults
         self._planner = planner
         self._plans_described = 0
@@ -81,6 +87,13 @@ class Recorder:
 
     def save(self, step: OpenStep, keep: Keep, value: Any) -> bool:
         """Copy what `keep` needs of `value` and queue it. Says whether that worked."""
+        return not self.follower and self.save_own(step, keep, value)
+
+    def save_own(self, step: OpenStep, keep: Keep, value: Any) -> bool:
+        """As `save`, for what no other worker has."""
+        if not self._is_listed:
+            self._is_listed = True
+            self.export_collections()
         try:
             copy = self._copy(value, keep)
         except WriterStalled:
@@ -108,6 +121,8 @@ class Recorder:
 
     def save_scalar(self, name: str, value: Any, at: StepId, time_us: int, metric: bool) -> None:
         """Queue a one-element value for its series."""
+        if self.follower:
+            return
         try:
             if not self._background.make_room():
                 raise WriterStalled
@@ -145,8 +160,9 @@ class Recorder:
     def export_collections(self) -> None:
         """Have the collections file rewritten."""
         self._plans_described = self._planner.plans_made
-        self._background.put(0, self.writer.set_collections, self._planner.describe())
-        self._background.wake()
+        if self._is_listed:
+            self._background.put(0, self.writer.set_collections, self._planner.describe())
+            self._background.wake()
 
     def flush(self) -> None:
         """Wait until all that was handed over is written."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from smdebug_lite.core import environment
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.collection_manager import CollectionManager
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.log import logger
 from smdebug_lite.core.values import closest
 from smdebug_lite.exceptions import (
     InvalidCollectionConfiguration,
@@ -17,6 +19,7 @@ from smdebug_lite.exceptions import (
     SMDebugValueError,
 )
 from smdebug_lite.storage import layout
+from smdebug_lite.storage.launch import Launch
 from smdebug_lite.storage.store import local_path
 
 
@@ -32,13 +35,31 @@ class Worker:
         """As it appears in file names."""
         return f"worker_{self.rank}"
 
+    @property
+    def launch(self) -> Launch:
+        """How it was started."""
+        return Launch.of_this_process(self.rank, self.world_size)
+
     @classmethod
     def from_environment(cls) -> Worker:
         """From the variables that torchrun and similar launchers set."""
         rank, size = (os.environ.get(v, "") for v in (environment.RANK, environment.WORLD_SIZE))
         if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
             return cls(int(rank), int(size))
-        return cls()
+        return cls._from_tf_config()
+
+    @classmethod
+    def _from_tf_config(cls) -> Worker:
+        """The chief comes first. An evaluator, or a parameter server's job, is in no lockstep."""
+        try:
+            config = json.loads(os.environ.get(environment.TF_CONFIG, ""))
+            cluster, task = config["cluster"], config["task"]
+            chiefs, workers = (len(cluster.get(job, ())) for job in ("chief", "worker"))
+            rank = int(task.get("index", 0)) + {"chief": 0, "worker": chiefs}[task["type"]]
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+            return cls()
+        known = "ps" not in cluster and 0 <= rank < chiefs + workers
+        return cls(rank, chiefs + workers) if known else cls()
 
 
 def checked_include_workers(value: object) -> str:
@@ -66,6 +87,16 @@ def check_writable(name: str, folder: str) -> None:
             f"Cannot write to {name} {folder}: {nearest} is not a folder that this user may "
             "write to. Choose another folder."
         )
+
+
+def is_out_of_reach(folder: str, worker: Worker) -> bool:
+    """Whether a worker's host lacks the folder, which is no reason to end the job."""
+    try:
+        check_writable("out_dir", folder)
+    except SMDebugRuntimeError:
+        logger.warning("Rank %s records nothing: it cannot write to %s.", worker.rank, folder)
+        return True
+    return False
 
 
 def check_collections(

@@ -51,6 +51,22 @@ RUN_ORDER = "SMDEBUG_RUN"
 RANK = "RANK"
 WORLD_SIZE = "WORLD_SIZE"
 
+# Set by torchrun. They tell a job's own workers and restarts from another job.
+RUN_ID = "TORCHELASTIC_RUN_ID"
+RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
+MAX_RESTARTS = "TORCHELASTIC_MAX_RESTARTS"
+ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+MASTER_PORT = "MASTER_PORT"
+
+# Describes a MultiWorkerMirroredStrategy job, and this process's place in it.
+TF_CONFIG = "TF_CONFIG"
+
+# Set by `smdebug-lite run` for its script: which torchrun started it.
+LAUNCHER = "SMDEBUG_LAUNCHER"
+
+# How long a job of several processes may stand still after a request to stop, before it is ended.
+STOP_SECONDS = "SMDEBUG_STOP_SECONDS"
+
 
 def smdebug_enabled() -> bool:
     """False when the user has switched recording off from outside the script."""

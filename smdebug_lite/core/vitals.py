@@ -11,6 +11,16 @@ NAN = math.nan
 # The tables.
 STEPS, EVALUATION, PARAMETERS, ACTIVATIONS = "steps", "evaluation", "parameters", "activations"
 
+# Columns that only a job of several processes has. docs/distributed.md explains them.
+FINGERPRINT, COMMUNICATION = "fingerprint", "communication_seconds"
+# Where parameters are sharded, a worker writes these in place of the columns that they are named
+# by. The squares of all workers' parts add up to that of the whole's norm.
+PART_OF = {
+    "gradient_norm": "gradient_norm_part",
+    "weight_norm": "weight_norm_part",
+    "update_ratio": "update_norm_part",
+}
+
 
 class StepVitals(NamedTuple):
     """One training step. NaN is a value that was not measured, except in `loss`: see `has_loss`."""
@@ -69,6 +79,9 @@ class Layout:
     layers: tuple[str, ...] = ()  # Parameters in the model's order, activations in that of the run.
     kinds: tuple[str, ...] = ()  # The class of each one's module.
     sizes: tuple[int, ...] = ()  # Each parameter's number of elements.
+    # Which block of each parameter this worker holds, as in "4:8,0:3"; empty for the whole.
+    shards: tuple[str, ...] = ()
+    parts: int = 1  # How many workers' parts make up a norm.
 
 
 STEP_LAYOUT = Layout(STEPS, StepVitals._fields)

@@ -49,6 +49,13 @@ class Attempt:
     end_us: int | None = None
     faults: dict[str, int] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    rank: int = 0
+    world_size: int = 1
+    host: str = ""
+    # As in `launch.Launch`.
+    job: str = ""
+    launcher: str = ""
+    restart: int = 0
 
     def is_running(self) -> bool | None:
         """Whether its process is still recording; None if that is on another machine."""
@@ -66,12 +73,17 @@ class Attempt:
         return json.dumps(content, indent=1).encode()
 
 
+def read_attempt(store: LocalStore, key: str) -> Attempt | None:
+    """The attempt in one file; None if that is missing or unreadable."""
+    try:
+        content = json.loads(store.read(key))
+        return Attempt(**{f.name: content[f.name] for f in fields(Attempt) if f.name in content})
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return None
+
+
 def read_attempts(store: LocalStore) -> list[Attempt]:
     """Every readable attempt, oldest first. smdebug's own runs have none."""
-    attempts = []
-    for name in store.list(layout.ATTEMPTS):
-        if layout.parse_attempt_name(name):
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-                content = json.loads(store.read(f"{layout.ATTEMPTS}/{name}"))
-                attempts.append(Attempt(**{f.name: content[f.name] for f in fields(Attempt)}))
-    return attempts
+    names = filter(layout.parse_attempt_name, store.list(layout.ATTEMPTS))
+    attempts = (read_attempt(store, f"{layout.ATTEMPTS}/{name}") for name in names)
+    return [attempt for attempt in attempts if attempt]

@@ -5,47 +5,49 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import platform
+import time
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.version import FORMAT_VERSION
+from smdebug_lite.core.vitals import STEPS
 from smdebug_lite.exceptions import DamagedRecord, SMDebugRuntimeError
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.attempts import Attempt, machine, process_birth, read_attempts
+from smdebug_lite.storage.attempts import (
+    Attempt,
+    machine,
+    process_birth,
+    read_attempt,
+    read_attempts,
+)
 from smdebug_lite.storage.index import StepIndex, check_format
+from smdebug_lite.storage.launch import Launch
 from smdebug_lite.storage.series import SeriesReader
 from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.vitals import VitalsReader
 
-_SIGNS_OF_USE = (layout.END_MARKER, layout.ATTEMPTS, layout.INDEX, layout.COLLECTIONS)
+_SIGNS_OF_USE = (layout.END_MARKER, layout.INDEX, layout.COLLECTIONS)
+# How long another worker may take from making a small file to filling it.
+_FILLING_SECONDS = 5.0
+_UNKNOWN_LAUNCH = Launch()
 
 
-def begin_attempt(store: LocalStore, worker: str, alone: bool, resume: bool) -> Attempt:
+class FolderTaken(SMDebugRuntimeError):
+    """The folder holds another job's run. `running` says that this job is still at work."""
+
+    running = False
+
+
+def begin_attempt(
+    store: LocalStore, worker: str, alone: bool, resume: bool, launch: Launch = _UNKNOWN_LAUNCH
+) -> Attempt:
     """Claim the folder for `worker`, and return an attempt that knows the step to begin with.
 
     `alone` says that no other worker of this job writes there.
     """
-    attempts = read_attempts(store)
-    earlier = [a for a in attempts if alone or a.worker == worker]
-    for attempt in earlier:
-        if attempt.is_running():
-            raise _in_use(store, attempt.pid)
-    if alone:
-        used = any(map(store.exists, _SIGNS_OF_USE))
-    else:
-        used = bool(earlier) or store.exists(layout.collections_file(worker))
-    if used and not resume:
-        raise SMDebugRuntimeError(
-            f"out_dir {store.root} already holds a run, which is never overwritten. Choose a new "
-            'folder, or continue that run with resume=True (in a config: "resume": true in '
-            "HookParameters)."
-        )
-    taken = filter(None, map(layout.parse_attempt_name, store.list(layout.ATTEMPTS)))
-    number = 1 + max((n for n, owner in taken if alone or owner == worker), default=-1)
-    attempt = Attempt(number, worker, machine(), os.getpid(), process_birth(os.getpid()), now_us())
-    if used or resume:
-        check_format(read_format_version(store))
-        _continue_counting(store, attempt, attempts)
+    attempt = plan_attempt(store, worker, alone, resume, launch)
     try:
         os.makedirs(store.path(layout.ATTEMPTS), exist_ok=True)
         try:
@@ -66,6 +68,31 @@ def begin_attempt(store: LocalStore, worker: str, alone: bool, resume: bool) -> 
     return attempt
 
 
+def plan_attempt(
+    store: LocalStore, worker: str, alone: bool, resume: bool, launch: Launch, count: bool = True
+) -> Attempt:
+    """The attempt that `worker` would begin, or FolderTaken. This only reads.
+
+    The first worker to come decides, and the others follow its attempt. Without `count`, the step
+    to begin with is not worked out.
+    """
+    attempt = Attempt(0, worker, machine(), os.getpid(), process_birth(os.getpid()), now_us())
+    attempt.rank, attempt.world_size, attempt.host = launch.rank, launch.world_size, platform.node()
+    attempt.job, attempt.launcher, attempt.restart = launch.job, launch.launcher, launch.restart
+    if not alone and _follow_peer(store, attempt, launch):
+        return attempt
+    refusal = None
+    try:
+        _lead(store, attempt, alone, resume, launch, count)
+    except FolderTaken as error:
+        refusal = error
+    # What was found meanwhile may be the work of a peer, whose attempt is then there by now.
+    followed = not alone and _follow_peer(store, attempt, launch)
+    if refusal and not followed:
+        raise refusal
+    return attempt
+
+
 def end_attempt(store: LocalStore, attempt: Attempt, num_workers: int) -> None:
     """Record the attempt's end and, if it is the last worker to end, the job's."""
     attempt.end_us = now_us()
@@ -73,11 +100,21 @@ def end_attempt(store: LocalStore, attempt: Attempt, num_workers: int) -> None:
     try:
         store.put(layout.attempt_file(attempt.number, attempt.worker), attempt.encode())
     finally:  # The marker is empty, so it may fit on a disk that is full.
-        latest = {a.worker: a for a in read_attempts(store)}
-        latest[attempt.worker] = attempt
-        job = [latest.get(f"worker_{rank}") for rank in range(num_workers)]
+        latest = {worker: number for number, worker in _attempt_names(store)}
+        present = {worker for worker, number in latest.items() if number >= attempt.number}
+        others = present.union(f"worker_{rank}" for rank in range(num_workers)) - {attempt.worker}
+        keys = (layout.attempt_file(latest.get(worker, 0), worker) for worker in others)
+        job = (read_attempt(store, key) for key in keys)
         if all(a and a.end_us is not None for a in job):  # One that starts late removes it again.
             store.put(layout.END_MARKER, b"")
+
+
+def wait_until_filled(store: LocalStore, key: str) -> None:
+    """Give the process that has just created a file the time to write it."""
+    with contextlib.suppress(OSError):
+        deadline = time.monotonic() + _FILLING_SECONDS
+        while not store.size(key) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def read_format_version(store: LocalStore) -> int:
@@ -88,33 +125,81 @@ def read_format_version(store: LocalStore) -> int:
         return 0
 
 
-def _in_use(store: LocalStore, pid: int | None) -> SMDebugRuntimeError:
+def _attempt_names(store: LocalStore) -> list[tuple[int, str]]:
+    return list(filter(None, map(layout.parse_attempt_name, store.list(layout.ATTEMPTS))))
+
+
+def _follow_peer(store: LocalStore, attempt: Attempt, launch: Launch) -> bool:
+    """Begin where another worker of this start did, if there is one. It reads few files."""
+    names = _attempt_names(store)
+    own = max((number for number, worker in names if worker == attempt.worker), default=-1)
+    for number, worker in {n: worker for n, worker in names if n > own}.items():
+        wait_until_filled(store, key := layout.attempt_file(number, worker))
+        if (peer := read_attempt(store, key)) and launch.includes(peer):
+            attempt.number = number
+            _count_from(attempt, peer.first_step, peer.first_mode_steps)
+            return True
+    return False
+
+
+def _lead(
+    store: LocalStore, attempt: Attempt, alone: bool, resume: bool, launch: Launch, count: bool
+) -> None:
+    names, attempts = _attempt_names(store), read_attempts(store)
+    for other in attempts:
+        # A peer may be slower to close the hook that came before this one.
+        is_peer = not alone and other.worker != attempt.worker and launch.includes(other)
+        if not is_peer and other.is_running():
+            raise _in_use(store, other.pid)
+    used = bool(names) or any(map(store.exists, _SIGNS_OF_USE))
+    if used and not (resume or launch.restarts(attempts, store.exists(layout.END_MARKER))):
+        raise FolderTaken(
+            f"out_dir {store.root} already holds a run, which is never overwritten. Choose a new "
+            'folder, or continue that run with resume=True (in a config: "resume": true in '
+            "HookParameters)."
+        )
+    attempt.number = 1 + max((number for number, _ in names), default=-1)
+    if (used or resume) and count:
+        check_format(read_format_version(store))
+        _continue_counting(store, attempt, attempts)
+
+
+def _in_use(store: LocalStore, pid: int | None) -> FolderTaken:
     owner, fix = "another process", "wait for that job to end"
     if pid == os.getpid():
         owner, fix = "another hook in this process", "close that hook and pass resume=True"
     elif pid is not None:
         owner = f"process {pid}"
-    return SMDebugRuntimeError(
+    error = FolderTaken(
         f"out_dir {store.root} is being written by {owner}. Choose a new folder, or {fix}."
     )
+    error.running = True
+    return error
 
 
 def _continue_counting(store: LocalStore, attempt: Attempt, attempts: list[Attempt]) -> None:
     """Count on from the last step that left a trace, which a killed job may not have noted."""
-    others = [a for a in attempts if a.worker != attempt.worker]
-    resumed_with_us = [a for a in others if a.number == attempt.number > 0]
-    peer = next(iter(resumed_with_us or [a for a in others if a.is_running()]), None)
-    if peer:  # Another worker of this job was quicker, and may have written steps already.
-        attempt.number = max(attempt.number, peer.number)
-        step, mode_steps = peer.first_step, dict(peer.first_mode_steps)
-    else:
-        last = max(attempts, key=lambda a: a.next_step, default=attempt)
-        step, mode_steps = last.next_step, dict(last.next_mode_steps)
-        for at in sorted(_steps_from(store, step), key=lambda at: at.step):
-            step, mode_steps[at.mode.name] = at.step + 1, at.mode_step + 1
-        step = max([step, *(int(n) + 1 for n in store.list(layout.EVENTS) if n.isdecimal())])
+    last = max(attempts, key=lambda a: a.next_step, default=attempt)
+    step, mode_steps = last.next_step, dict(last.next_mode_steps)
+    found = _steps_from(store, step)
+    if any(a.end_us is None for a in attempts if a.number == attempts[-1].number):
+        found += _watched_from(store, step)
+    for at in sorted(found, key=lambda at: at.step):
+        step, mode_steps[at.mode.name] = at.step + 1, at.mode_step + 1
+    step = max([step, *(int(n) + 1 for n in store.list(layout.EVENTS) if n.isdecimal())])
+    _count_from(attempt, step, mode_steps)
+
+
+def _count_from(attempt: Attempt, step: int, mode_steps: dict[str, int]) -> None:
     attempt.first_step = attempt.next_step = step
-    attempt.first_mode_steps, attempt.next_mode_steps = mode_steps, dict(mode_steps)
+    attempt.first_mode_steps, attempt.next_mode_steps = dict(mode_steps), dict(mode_steps)
+
+
+def _watched_from(store: LocalStore, first: int) -> list[StepId]:
+    blocks = VitalsReader(store, on_damage=lambda key, why: None).new_blocks()
+    ends = (rows[-1] for _, table, rows in blocks if table.table == STEPS and len(rows))
+    steps = (StepId(int(row["global_step"]), ModeKeys.TRAIN, int(row["step"])) for row in ends)
+    return [at for at in steps if at.step >= first]
 
 
 def _steps_from(store: LocalStore, first: int) -> list[StepId]:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from smdebug_lite.core.vitals import EVALUATION, STEPS, Layout
+from smdebug_lite.core.vitals import EVALUATION, FINGERPRINT, PART_OF, STEPS, Layout
 from smdebug_lite.storage.tensorboard import TensorBoardFile
 
 # Each doubling of the run's length gets this many points.
@@ -15,6 +15,7 @@ _LAYER_POINTS = 8
 
 _GROUPS = {"seconds": "time", "bytes": "memory"}
 _NOT_DRAWN = {"has_loss", "optimizer", "trainable", "optimized", "input_dead", "input_saturated"}
+_NOT_DRAWN |= {FINGERPRINT, *PART_OF.values()}
 
 
 class VitalsCurves:

@@ -47,6 +47,7 @@ class Vitals:
         self.layers = list(dict.fromkeys(name for layout in layouts for name in layout.layers))
         self.kinds = {n: k for o in layouts for n, k in zip(o.layers, o.kinds, strict=False)}
         self.sizes = {n: s for o in layouts for n, s in zip(o.layers, o.sizes, strict=False)}
+        self.shards = {n: s for o in layouts for n, s in zip(o.layers, o.shards, strict=False) if s}
         self._blocks = [(layout, rows[0]) for layout, rows in blocks]
         ids = [rows for _, rows in self._blocks] or [np.empty(0, row_type(STEP_LAYOUT))]
         times = np.concatenate([rows["time_us"] for rows in ids])

@@ -213,10 +213,8 @@ def test_a_loaders_worker_makes_no_folder(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("env", [{"USE_SMDEBUG": "false"}, {"RANK": "1", "WORLD_SIZE": "2"}])
-def test_a_hook_that_is_not_to_record_leaves_no_trace(env, tmp_path, monkeypatch, capsys):
-    for name, value in env.items():
-        monkeypatch.setenv(name, value)
+def test_a_hook_that_is_not_to_record_leaves_no_trace(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("USE_SMDEBUG", "false")
     model = network()
     with watch(model) as hook:
         train(model, 3, nan_at=1)
@@ -224,13 +222,6 @@ def test_a_hook_that_is_not_to_record_leaves_no_trace(env, tmp_path, monkeypatch
     assert (hook.dry_run, hook.findings) == (True, [])
     assert list(tmp_path.iterdir()) == []
     assert capsys.readouterr().err == ""
-
-
-def test_workers_cannot_agree_to_stop_without_a_shared_folder(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(SMDebugError, match="Give out_dir"):
-        watch(network(), stop_on=True)
 
 
 @pytest.mark.parametrize(

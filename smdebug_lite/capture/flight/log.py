@@ -91,7 +91,7 @@ class FlightLog:
                 keep = Keep(
                     f"capture/{name}", (CAPTURES,), raw, not raw, () if raw else _STATISTICS
                 )
-                if self._recorder.save(step, keep, value):
+                if self._recorder.save_own(step, keep, value):
                     incident.saved.append(keep.name)
                     incident.saved_at = step.at.step
                     incident.batch_saved |= raw and is_data
