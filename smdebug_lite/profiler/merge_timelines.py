@@ -20,8 +20,10 @@ from smdebug_lite.storage.xplane import write_xplane
 
 __all__ = ["MergeUnit", "MergedTimeline"]
 
-# How far past a range to look for the sample that covers its end: first a little, then a minute.
+# How far past a range to look for the sample that covers its end: first a little, then further.
 _LOOK_AHEAD_US = (1_100_000, 61_000_000)
+_DAY_US = 86_400_000_000
+_LONGEST_US = 100 * _DAY_US  # TensorBoard's traces count picoseconds in 63 bits.
 
 
 class MergeUnit(Enum):
@@ -77,6 +79,16 @@ class MergedTimeline:
         base_us = math.floor(events[0].start_time)
         last_us = max(event.end_time for event in events)
         length_us = last_us - base_us
+        if length_us > _LONGEST_US:
+            raise SMDebugValueError(
+                f"These events of {self._framework.root} span {length_us / _DAY_US:,.0f} days, and "
+                f"a trace holds {_LONGEST_US // _DAY_US}. Choose a range of steps."
+            )
+        sessions = self._output / "tensorboard" / trace_layout.PROFILE_SESSIONS
+        if not Path(os.path.realpath(sessions)).is_relative_to(self._output.resolve()):
+            raise SMDebugValueError(
+                f"{sessions} leads out of {self._output} by a link. Choose another output folder."
+            )
         tracks = drawing.tracks_of(events, base_us)
         readings = readings_over(self._system, base_us, last_us)
         node = this_node(None)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugValueError
 from smdebug_lite.profiler.readers import system_events_within
 from smdebug_lite.profiler.utils import TimeUnits, to_microseconds
 from smdebug_lite.storage.system_file import SystemEvent, read_system_file
+from smdebug_lite.storage.trace_files import warn_of_damage
 from smdebug_lite.storage.trace_reader import (
     ProcessInfo,
     TraceEvent,
@@ -24,7 +26,15 @@ def _existing(path: str | os.PathLike[str]) -> Path:
             f"There is no file {os.fspath(path)}. For a whole folder, use "
             "LocalAlgorithmMetricsReader or LocalSystemMetricsReader."
         )
-    return Path(path).absolute()
+    return Path(path).resolve()
+
+
+def _check(path: Path, read: list[Any], damage: dict[Path, str]) -> None:
+    """A file that was asked for by name must give something."""
+    if damage and not read:
+        raise SMDebugValueError(f"{path} is damaged: {damage[path]}. Choose another file.")
+    if damage:
+        warn_of_damage(path, damage[path])
 
 
 class _TraceEvents:
@@ -34,7 +44,10 @@ class _TraceEvents:
 
     def read_events_from_file(self, tracefile: str | os.PathLike[str]) -> None:
         """Add a file's events to those already read."""
-        events, processes = read_trace_file(describe_trace_file(_existing(tracefile)))
+        file = describe_trace_file(_existing(tracefile))
+        damage: dict[Path, str] = {}
+        events, processes = read_trace_file(file, damage.__setitem__)
+        _check(file.path, events, damage)
         self._events += events
         self._processes.update(processes)
 
@@ -92,7 +105,11 @@ class ProfilerSystemEvents:
 
     def read_events_from_file(self, eventfile: str | os.PathLike[str]) -> None:
         """Add a file's readings to those already read."""
-        self._events += read_system_file(_existing(eventfile))
+        path = _existing(eventfile)
+        damage: dict[Path, str] = {}
+        events = read_system_file(path, damage.__setitem__)
+        _check(path, events, damage)
+        self._events += events
 
     def get_all_events(self) -> list[SystemEvent]:
         """The readings in the order read."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
+from smdebug_lite.storage.trace_reader import whole_number
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -114,4 +115,4 @@ class PandasFrame:
 
 
 def _whole(value: object) -> int:
-    return int(str(value)) if str(value).isdecimal() else -1
+    return -1 if (number := whole_number(value)) is None else number

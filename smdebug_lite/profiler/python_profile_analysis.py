@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import pstats
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.exceptions import (
+    DamagedRecord,
     SMDebugFileNotFoundError,
     SMDebugNotImplementedError,
     SMDebugValueError,
@@ -21,6 +21,8 @@ from smdebug_lite.exceptions import (
 from smdebug_lite.profiler.config import CPROFILE, PYINSTRUMENT
 from smdebug_lite.profiler.profiler_data_to_pandas import table
 from smdebug_lite.profiler.python_profilers import STATS_FILE
+from smdebug_lite.profiler.stats_file import read_call_tree, read_stats
+from smdebug_lite.storage.trace_files import warn_of_damage
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -161,10 +163,14 @@ class _Analysis(Generic[_Result]):
         return self._fetch(chosen, node_id, f"the time from {start_s} to {end_s} s")
 
     def _profiles(self) -> list[_Profile]:
-        profiles = []
+        profiles, real = [], self._folder.resolve()
         for pattern in (f"*/*/{self._file}", f"framework/*/{self._tool}/*/*/{self._file}"):
             for path in self._folder.glob(pattern):
-                if name := _FOLDER_NAME.fullmatch(path.parent.name):
+                if not (name := _FOLDER_NAME.fullmatch(path.parent.name)):
+                    continue
+                if Path(os.path.realpath(path)) != real / path.relative_to(self._folder):
+                    warn_of_damage(path, "it is reached by a link, and links are not followed")
+                else:
                     start, end = _point(*name.groups()[:4]), _point(*name.groups()[4:])
                     framework, node = path.parents[2].parent.name, path.parents[1].name
                     profiles.append(_Profile(self._tool, framework, node, *start, *end, str(path)))
@@ -178,14 +184,22 @@ class _Analysis(Generic[_Result]):
             listed = ", ".join(f"{mode} {step} on {node}" for mode, step, node in known[:8])
             hint = f"It has {listed}." if known else "PythonProfilingConfig asks for them."
             raise SMDebugValueError(f"{self._folder} has no {self._tool} profile of {what}. {hint}")
-        try:
-            return self._combine(paths)
-        except (EOFError, ValueError, TypeError) as error:
-            raise SMDebugValueError(
-                f"A profile of {what} in {self._folder} is damaged ({error}). Choose other steps."
-            ) from None
+        read, damage = [], {}
+        for path in map(Path, paths):
+            try:
+                read.append(self._read(path))
+            except DamagedRecord as error:
+                damage[path] = str(error)
+        for path, why in damage.items():
+            if not read:
+                raise SMDebugValueError(f"{path} is damaged: {why}. Choose other steps.")
+            warn_of_damage(path, why)
+        return self._combine(read)
 
-    def _combine(self, paths: list[str]) -> _Result:
+    def _read(self, path: Path) -> Any:
+        raise NotImplementedError
+
+    def _combine(self, read: list[Any]) -> _Result:
         raise NotImplementedError
 
 
@@ -194,8 +208,14 @@ class cProfileAnalysis(_Analysis[cProfileStats]):
 
     _tool, _file = CPROFILE, STATS_FILE
 
-    def _combine(self, paths: list[str]) -> cProfileStats:
-        return cProfileStats(pstats.Stats(*paths))
+    def _read(self, path: Path) -> pstats.Stats:
+        stats: Any = pstats.Stats()  # Given the path, it would unmarshal the file.
+        stats.stats, stats.files = read_stats(path), [str(path)]
+        stats.get_top_level_stats()
+        return stats
+
+    def _combine(self, read: list[Any]) -> cProfileStats:
+        return cProfileStats(pstats.Stats().add(*read))
 
 
 class PyinstrumentAnalysis(_Analysis[list[PyinstrumentStats]]):
@@ -203,8 +223,11 @@ class PyinstrumentAnalysis(_Analysis[list[PyinstrumentStats]]):
 
     _tool, _file = PYINSTRUMENT, f"{STATS_FILE}.json"
 
-    def _combine(self, paths: list[str]) -> list[PyinstrumentStats]:
-        return [
-            PyinstrumentStats(str(path.with_suffix(".html")), json.loads(path.read_bytes()))
-            for path in map(Path, paths)
-        ]
+    def _read(self, path: Path) -> PyinstrumentStats:
+        page = path.with_suffix(".html")
+        if page.is_symlink():
+            raise DamagedRecord("its page is a link, and links are not followed")
+        return PyinstrumentStats(str(page), read_call_tree(path))
+
+    def _combine(self, read: list[Any]) -> list[PyinstrumentStats]:
+        return read

@@ -26,6 +26,7 @@ from smdebug_lite.storage.trace_reader import (
     TraceFile,
     list_trace_files,
     read_trace_file,
+    whole_number,
 )
 
 # SageMaker's agent may put a sample into the file of the minute before or after its own.
@@ -156,7 +157,8 @@ class LocalAlgorithmMetricsReader(_Reader):
             lambda file: file.may_hold_steps(mode, start_step, end_step - 1),
             lambda event: (
                 event.event_phase == STEP_PHASE_PREFIX + mode
-                and start_step <= int(event.event_args.get("step_num", -1)) < end_step
+                and (step := whole_number(event.event_args.get("step_num"))) is not None
+                and start_step <= step < end_step
             ),
         )
 

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from io import FileIO
+from io import BytesIO, FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-from smdebug_lite.exceptions import SMDebugValueError
+from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.trace_files import (
+    MAX_TIME_US,
+    OnDamage,
+    files_below,
+    read_bounded,
+    warn_of_damage,
+)
 from smdebug_lite.storage.trace_writer import write_all
 
 FILE_SECONDS = 60
+MAX_LINE_BYTES = 4096
+MAX_BAD_LINES = 1000
 
 _FILE_NAME = re.compile(r"(\d{10})\.(.+)\.json")
 
@@ -106,35 +116,47 @@ class SystemWriter:
             lines.clear()
 
 
-def list_system_files(root: Path) -> list[SystemFile]:
+def list_system_files(root: Path, on_damage: OnDamage = warn_of_damage) -> list[SystemFile]:
     """The files of samples under a profiler's output folder, oldest first."""
-    named = (
-        (_FILE_NAME.fullmatch(p.name), p) for p in (root / trace_layout.SYSTEM).rglob("*.json")
-    )
+    paths = files_below(root / trace_layout.SYSTEM, on_damage)
+    named = ((_FILE_NAME.fullmatch(path.name), path) for path in paths)
     return sorted(SystemFile(int(m[1]) * 1_000_000, m[2], path) for m, path in named if m)
 
 
-def read_system_file(path: Path) -> list[SystemEvent]:
-    """Every reading in a file. Its last line may be cut off."""
-    lines = path.read_bytes().rstrip().splitlines()
-    events = []
+def read_system_file(
+    path: Path, on_damage: OnDamage = warn_of_damage, finished: bool = False
+) -> list[SystemEvent]:
+    """Every sound reading in a file. Unless it is `finished`, its last line may be half written."""
+    try:
+        lines = BytesIO(read_bounded(path))
+    except DamagedRecord as error:
+        on_damage(path, str(error))
+        return []
+    events, bad, skipped = [], [], 0
     for number, line in enumerate(lines, 1):
-        try:
-            row = json.loads(line)
-            events.append(
-                SystemEvent(
-                    row["Type"],
-                    row.get("Name", ""),
-                    row["Dimension"],
-                    float(row["Value"]),
-                    row["NodeId"],
-                    float(row["Timestamp"]),
-                )
-            )
-        except (ValueError, KeyError, TypeError, RecursionError):
-            if number < len(lines) and line.strip():
-                raise SMDebugValueError(
-                    f"Line {number} of {path} is not a system reading: {line[:80]!r}. "
-                    "Remove the line, or move the file out of the run."
-                ) from None
+        if event := _parse_line(line):
+            events.append(event)
+            continue
+        if not line.isspace() and (finished or line.endswith(b"\n") or len(line) > MAX_LINE_BYTES):
+            bad.append(number)
+        if (skipped := skipped + 1) >= MAX_BAD_LINES:
+            on_damage(path, f"{MAX_BAD_LINES:,} of its lines are not readings, so the rest is left")
+            return events
+    if bad:
+        more = f", nor are {len(bad) - 1} more" if bad[1:] else ""
+        on_damage(path, f"line {bad[0]} is not a system reading{more}")
     return events
+
+
+def _parse_line(line: bytes) -> SystemEvent | None:
+    if len(line) > MAX_LINE_BYTES:
+        return None
+    try:
+        row = json.loads(line)
+        kind, name, dimension = row["Type"], row.get("Name", ""), row["Dimension"]
+        value, node, timestamp = float(row["Value"]), row["NodeId"], float(row["Timestamp"])
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+    named = type(kind) is type(name) is type(dimension) is type(node) is str
+    sound = named and math.isfinite(value) and 0 <= timestamp * 1e6 < MAX_TIME_US
+    return SystemEvent(kind, name, dimension, value, node, timestamp) if sound else None

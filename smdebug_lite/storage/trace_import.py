@@ -11,8 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from smdebug_lite.core.log import logger
 from smdebug_lite.storage.trace_protos import trace_message
-from smdebug_lite.storage.trace_reader import load_trace
+from smdebug_lite.storage.trace_text import parse_trace
 from smdebug_lite.storage.trace_tracks import Track
 
 # torch's bookkeeping, which makes up half of a trace's bytes.
@@ -24,7 +25,7 @@ def _text(raw: bytes) -> str:
 
 
 def _read_torch(path: Path, base_us: int) -> list[Track]:
-    trace = load_trace(path)
+    trace = parse_trace(path.read_bytes(), logger.debug)
     shift_us = (trace.get("baseTimeNanoseconds", 0) - base_us * 1000) / 1000
     phases, thread_names = {}, {}
     for event in trace["traceEvents"]:

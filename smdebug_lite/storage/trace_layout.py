@@ -15,6 +15,8 @@ END_MARKER = "training_job_end.ts"
 TIMELINE_SUFFIX = "pythontimeline.json"
 DETAILED_SUFFIX = "trace.json.gz"
 GROWING = ".tmp"
+PROFILE_SESSIONS = "plugins/profile"
+RANK_SUFFIX = ".rank.tmp"
 
 
 def node_name(process: int, host: str) -> str:
@@ -73,7 +75,7 @@ def claim_detailed_path(
 
 def claim_xplane_path(tensorboard_dir: Path, node: str, time_us: int, title: str) -> Path:
     """Make a new folder for a trace. TensorBoard would show a stale copy of a rewritten one."""
-    folder = tensorboard_dir / "plugins" / "profile" / f"{_moment(time_us)}_{title}"
+    folder = tensorboard_dir / PROFILE_SESSIONS / f"{_moment(time_us)}_{title}"
     return _new_folder(folder) / f"{node}.xplane.pb"
 
 
@@ -82,6 +84,7 @@ def publishing(path: Path) -> Iterator[Path]:
     """Gives a place to write, and moves the file to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     growing = path.with_name(path.name + GROWING)
+    growing.unlink(missing_ok=True)  # It may be a link, which writing would follow.
     try:
         yield growing
         growing.replace(path)

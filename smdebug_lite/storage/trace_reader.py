@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
-import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from smdebug_lite.exceptions import SMDebugValueError
+from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import trace_layout
-from smdebug_lite.storage.trace_writer import BASE_TIME_KEY, EXTENT_EVENT
+from smdebug_lite.storage.trace_files import (
+    MAX_TIME_US,
+    OnDamage,
+    files_below,
+    is_shallow,
+    warn_of_damage,
+)
+from smdebug_lite.storage.trace_text import load_trace, read_extent
+from smdebug_lite.storage.trace_writer import BASE_TIME_KEY
 
 TIMELINE_TYPE = "PythontimelineMetrics"
 DETAILED_TYPE = "TFProfilerMetrics"
@@ -29,6 +36,10 @@ _METADATA_NAME = re.compile(r"([^_]+)_(\d+)_(\d+)\.metadata")
 # smdebug's timeline files do not say when their first event starts. It is taken to be at most this
 # long before the end of the node's previous file.
 _LONGEST_FOREIGN_SPAN_US = 180_000_000
+
+MAX_ARGUMENT_DEPTH = 16
+_IDS = (int, str)
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 @dataclass(slots=True)
@@ -96,13 +107,8 @@ class TraceFile:
 
     def _read_extent(self) -> dict[str, Any]:
         if self._extent is None:
-            self._extent = {}
-            if self.path.name.endswith(trace_layout.TIMELINE_SUFFIX):
-                with self.path.open("rb") as file:
-                    file.seek(max(0, file.seek(0, 2) - 512))
-                    tail = file.read().decode(errors="replace")
-                if line := re.search(rf'^{{"name": "{EXTENT_EVENT}".*}}(?=\n\])', tail, re.M):
-                    self._extent = next((e["args"] for e in _whole_events(f"[{line[0]}")), {})
+            ours = self.path.name.endswith(trace_layout.TIMELINE_SUFFIX)
+            self._extent = read_extent(self.path) if ours else {}
         return self._extent
 
 
@@ -115,7 +121,7 @@ def describe_trace_file(path: Path) -> TraceFile:
         return TraceFile(path, TIMELINE_TYPE, path.stem)
     node = path.name.removesuffix(f".{trace_layout.DETAILED_SUFFIX}")
     found = []
-    if path.parent.parent.match("plugins/profile"):
+    if path.parent.parent.match(trace_layout.PROFILE_SESSIONS):
         found = [_METADATA_NAME.fullmatch(p.name) for p in path.parents[3].glob("*.metadata")]
     windows = [window for window in found if window]
     # smdebug names the trace by its host alone; we name it by the whole node.
@@ -126,13 +132,11 @@ def describe_trace_file(path: Path) -> TraceFile:
     return TraceFile(path, DETAILED_TYPE, node_id, int(window[2]), int(window[3]), int(window[2]))
 
 
-def list_trace_files(root: Path) -> list[TraceFile]:
+def list_trace_files(root: Path, on_damage: OnDamage = warn_of_damage) -> list[TraceFile]:
     """The trace files under a profiler's output folder by their end; growing ones come last."""
     folder = root / trace_layout.FRAMEWORK
-    # Growing files first: one that is finished meanwhile is then listed twice, and not missed.
-    paths = [*folder.glob(f"*{trace_layout.GROWING}"), *folder.glob("pevents/**/*.json")]
-    paths = [path for path in paths if _TIMELINE_NAME.fullmatch(path.name)]
-    paths += folder.glob(f"*/detailed_profiling/**/*.{trace_layout.DETAILED_SUFFIX}")
+    # Growing files come first: one that is finished meanwhile is then listed twice, not missed.
+    paths = [path for path in files_below(folder, on_damage) if _is_trace(path, len(folder.parts))]
     files = sorted(map(describe_trace_file, paths), key=lambda file: (file.end_us, file.path))
     previous_end: dict[tuple[str, str], float] = {}
     for file in files:
@@ -143,96 +147,94 @@ def list_trace_files(root: Path) -> list[TraceFile]:
     return files
 
 
-def load_trace(path: Path) -> dict[str, Any]:
-    """A Chrome trace in its object form. Of a cut-off file, the events that are whole."""
-    data = path.read_bytes()
-    try:
-        if data.startswith(b"\x1f\x8b"):
-            data = zlib.decompressobj(wbits=31).decompress(data)
-    except zlib.error as error:
-        raise SMDebugValueError(f"{path} is damaged: {error}. Move it out of the run.") from None
-    text = data.decode("utf-8-sig", errors="replace")
-    del data
-    try:
-        trace = json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        trace = _whole_events(text) if text.lstrip()[:1] in ("", "[", "{") else None
-    trace = {"traceEvents": trace} if isinstance(trace, list) else trace
-    if not isinstance(trace, dict) or not isinstance(trace.get("traceEvents"), list):
-        raise SMDebugValueError(
-            f"{path} is not a Chrome trace: a JSON list of events, or an object with traceEvents."
-        )
-    return trace
+def _is_trace(path: Path, depth: int) -> bool:
+    *folders, name = path.parts[depth:]
+    if folders[1:2] == ["detailed_profiling"]:
+        return name.endswith(f".{trace_layout.DETAILED_SUFFIX}")
+    place = [] if name.endswith(trace_layout.GROWING) else ["pevents"]
+    return folders[:1] == place and bool(_TIMELINE_NAME.fullmatch(name))
 
 
-def _whole_events(text: str) -> list[Any]:
-    decoder, gap, events = json.JSONDecoder(strict=False), re.compile(r"[\s,]*"), []
-    start = re.search(r'\A\s*\[|"traceEvents"\s*:\s*\[', text)
-    position = start.end() if start else len(text)
-    while between := gap.match(text, position):
-        try:
-            event, position = decoder.raw_decode(text, between.end())
-        except (ValueError, RecursionError):
-            break
-        events.append(event)
-    return events
-
-
-def read_trace_file(file: TraceFile) -> tuple[list[TraceEvent], dict[int | str, ProcessInfo]]:
-    """A file's events in the order written, and its groups of tracks by id."""
-    trace = load_trace(file.path)
-    try:
-        return _parse(trace, file)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise SMDebugValueError(
-            f"{file.path} holds an event that is not in the Chrome trace format "
-            f"({type(error).__name__}: {error}). Move it out of the run."
-        ) from None
-
-
-def _parse(
-    trace: dict[str, Any], file: TraceFile
+def read_trace_file(
+    file: TraceFile, on_damage: OnDamage = warn_of_damage
 ) -> tuple[list[TraceEvent], dict[int | str, ProcessInfo]]:
-    base_us = file.base_us or trace.get("baseTimeNanoseconds", 0) // 1000
-    processes: dict[int | str, ProcessInfo] = {}
-    begun: dict[tuple[Any, Any], list[dict[str, Any]]] = defaultdict(list)
-    complete = []
-    for raw in trace["traceEvents"]:
+    """A file's sound events in the order written, and its groups of tracks by id."""
+    complaints: list[str] = []
+    parser = _Parser(file)
+    try:
+        parser.parse(load_trace(file.path, complaints.append))
+    except DamagedRecord as error:
+        complaints.append(str(error))
+    if parser.malformed:
+        complaints.append(f"{parser.malformed:,} of its events are not in the Chrome trace format")
+    if complaints:
+        on_damage(file.path, complaints[0])
+    return parser.events, parser.processes
+
+
+class _Parser:
+    """Passes over an event with a field of the wrong type, so that no later code meets one."""
+
+    def __init__(self, file: TraceFile) -> None:
+        self.events: list[TraceEvent] = []
+        self.processes: dict[int | str, ProcessInfo] = {}
+        self.malformed = 0
+        self._file, self._base_us = file, file.base_us
+        self._begun: dict[tuple[Any, Any], list[dict[str, Any]]] = defaultdict(list)
+        self._complete: list[dict[str, Any]] = []
+
+    def parse(self, trace: dict[str, Any]) -> None:
+        if not self._base_us and type(base_ns := trace.get("baseTimeNanoseconds")) is int:
+            self._base_us = base_ns // 1000
+        self._each(self._sort, trace["traceEvents"])
+        self._each(self._add, self._complete)
+
+    def _each(self, take: Callable[[Any], None], raw_events: list[Any]) -> None:
+        for raw in raw_events:
+            try:
+                take(raw)
+            except _MALFORMED:
+                self.malformed += 1
+
+    def _sort(self, raw: dict[str, Any]) -> None:
         kind, pid, tid = raw.get("ph"), raw.get("pid", 0), raw.get("tid", 0)
+        if type(pid) not in _IDS or type(tid) not in _IDS:
+            raise TypeError
         if kind == "X":
-            complete.append(raw)
+            self._complete.append(raw)
         elif kind == "B":
-            begun[pid, tid].append(raw)
-        elif kind == "E" and begun[pid, tid]:
-            begin = begun[pid, tid].pop()
-            complete.append({**begin, "dur": raw["ts"] - begin["ts"]})
+            self._begun[pid, tid].append(raw)
+        elif kind == "E" and self._begun[pid, tid]:
+            begin = self._begun[pid, tid].pop()
+            self._complete.append({**begin, "dur": raw["ts"] - begin["ts"]})
         elif kind == "M":
             args = raw.get("args") or {}
-            base_us = args.get(BASE_TIME_KEY, base_us)
+            self._base_us = args.get(BASE_TIME_KEY, self._base_us) + 0  # Text would raise.
             if "name" in args:
-                process = processes.setdefault(pid, ProcessInfo(pid, "Unknown"))
+                process, name = self._process(pid), args["name"] + ""
                 if raw["name"] == "process_name":
-                    process.name = args["name"]
+                    process.name = name
                 elif raw["name"] == "thread_name":
-                    process.threads[tid] = ThreadInfo(tid, args["name"])
-    events = []
-    for raw in complete:
-        pid, args = raw.get("pid", 0), raw.get("args") or {}
-        process = processes.get(pid) or processes.setdefault(pid, ProcessInfo(pid, "Unknown"))
-        start, duration = base_us + raw["ts"], raw.get("dur", 0)
-        events.append(
-            TraceEvent(
-                raw.get("name", ""),
-                process.name,
-                start,
-                base_us + (raw["ts"] + duration),  # Rounded once, so that nested events stay so.
-                duration,
-                args,
-                args.get("pid", pid),
-                raw.get("tid", 0),
-                file.file_type,
-                file.node_id,
-                process,
-            )
-        )
-    return events, processes
+                    process.threads[tid] = ThreadInfo(tid, name)
+
+    def _add(self, raw: dict[str, Any]) -> None:
+        pid, args, name = raw.get("pid", 0), raw.get("args") or {}, raw.get("name", "")
+        start, duration = self._base_us + raw["ts"], raw.get("dur", 0)
+        end = self._base_us + (raw["ts"] + duration)  # Rounded once, so that nested events stay so.
+        own_pid = args.get("pid", pid)
+        sound = type(name) is str and type(own_pid) in _IDS and 0 <= start <= end < MAX_TIME_US
+        if not (sound and is_shallow(args, MAX_ARGUMENT_DEPTH)):
+            raise ValueError
+        process, file = self._process(pid), self._file
+        place = own_pid, raw.get("tid", 0), file.file_type, file.node_id, process
+        self.events.append(TraceEvent(name, process.name, start, end, duration, args, *place))
+
+    def _process(self, pid: int | str) -> ProcessInfo:
+        known = self.processes.get(pid)
+        return known or self.processes.setdefault(pid, ProcessInfo(pid, "Unknown"))
+
+
+def whole_number(value: object) -> int | None:
+    """An argument such as `step_num`, which may be text, as a count; None if it is not one."""
+    text = str(value)
+    return int(text) if text.isdecimal() and len(text) < 19 else None

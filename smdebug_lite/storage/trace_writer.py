@@ -2,13 +2,15 @@
 
 A file starts with the time that its `ts` values count from, and names each phase and thread before
 using it, so that it opens alone. Its last line gives the times and steps that it covers, so that a
-reader can pass it over. Files are unbuffered: a forked child inherits nothing to flush.
+reader can pass it over, and the CRC-32 of all before it. Files are unbuffered: a forked child
+inherits nothing to flush.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import zlib
 from collections.abc import Iterable
 from io import FileIO
 from json.encoder import encode_basestring_ascii as quoted
@@ -62,7 +64,7 @@ class TimelineWriter:
 
     def _reset(self) -> None:
         self._lines: list[str] = []
-        self._size = 0
+        self._size = self._crc = 0
         self._opened_us = now_us()
         self._phases: dict[str, int] = {}
         self._tracks: dict[tuple[str, Thread], str] = {}
@@ -100,8 +102,9 @@ class TimelineWriter:
         """Close the growing file, if there is one, and move it to where smdebug's readers look."""
         if not self._tracks:
             return
+        self._flush()
         extent = {"first_us": self._first_us, "last_us": self._last_us, "steps": self._steps}
-        self._add(metadata_event(EXTENT_EVENT, 0, extent))
+        self._add(metadata_event(EXTENT_EVENT, 0, {**extent, "crc32": self._crc}))
         self._lines.append("\n]\n")
         self._flush()
         growing = trace_layout.growing_timeline_path(self._root, self._opened_us, self._node)
@@ -148,7 +151,9 @@ class TimelineWriter:
                 path = trace_layout.growing_timeline_path(self._root, self._opened_us, self._node)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = FileIO(path, "x")
-            write_all(self._file, "".join(self._lines))
+            text = "".join(self._lines)
+            write_all(self._file, text)
+            self._crc = zlib.crc32(text.encode("ascii"), self._crc)
             self._lines.clear()
         except OSError:
             self._forget_file()

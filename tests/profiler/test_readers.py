@@ -87,17 +87,15 @@ def test_a_range_includes_its_ends_in_every_unit(written, unit, per_second):
     assert [reading.value for reading in readings] == [59, 60, 61, 62]
 
 
-def test_a_range_loads_no_other_file(written):
+def test_a_range_loads_no_other_file(written, warned):
     timelines = sorted(written.glob("framework/pevents/*/*"))
     samples = sorted(written.glob("system/incremental/*/*"))
     for path in (timelines[0], timelines[-1], samples[0], samples[-1]):
         path.write_text("spoilt\n" + path.read_text())
     system, framework = PandasFrame(written).get_profiler_data_by_step(100, 101)
     assert list(framework.step) == [100, 101] and list(system.value) == [100, 50, 101, 50]
-    with pytest.raises(SMDebugValueError, match="not a Chrome trace"):
-        events_in(written)
-    with pytest.raises(SMDebugValueError, match=r"Line 1 of .* is not a system reading"):
-        readings_in(written)
+    assert not warned
+    assert events_in(written) and readings_in(written) and len(warned) == 4
 
 
 @given(st.lists(st.tuples(st.integers(0, 999), st.integers(0, 999)), max_size=25), st.data())
