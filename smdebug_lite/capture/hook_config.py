@@ -13,7 +13,7 @@ from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.reduction_config import ReductionConfig
 from smdebug_lite.core.save_config import STEP_KEYS, TIME_KEYS, SaveConfig, SaveConfigMode
-from smdebug_lite.core.values import known_keys, split_patterns, to_bool, to_patterns
+from smdebug_lite.core.values import known_keys, to_bool, to_listed_patterns, to_text
 from smdebug_lite.exceptions import SMDebugError, SMDebugFileNotFoundError, SMDebugValueError
 from smdebug_lite.storage.config_file import read_config
 
@@ -67,11 +67,15 @@ def load_hook_config(named: str | os.PathLike[str] | None) -> HookConfig:
     top = _entries(file, read_config(path, "hook config"), _TOP_KEYS)
     place = f"HookParameters of {file}"
     hook = _entries(place, top.get("HookParameters"), _SHARED_KEYS + _PASSED_ON)
+    with blaming(file):
+        out_dir = to_text("LocalPath", top.get("LocalPath", _DEFAULT_OUT_DIR))
     with blaming(place):
         arguments = {key: hook[key] for key in _PASSED_ON if key in hook}
+        if "tensorboard_dir" in hook:
+            arguments["tensorboard_dir"] = to_text("tensorboard_dir", hook["tensorboard_dir"])
         arguments.update({key: to_bool(key, hook[key]) for key in _FLAGS if key in hook})
         arguments.update(
-            out_dir=top.get("LocalPath", _DEFAULT_OUT_DIR),
+            out_dir=out_dir,
             save_config=_schedule(hook),
             reduction_config=_reductions(hook),
             include_regex=_patterns(hook),
@@ -106,7 +110,7 @@ def _collection(file: str, number: int, entry: object, hook: dict[str, Any]) -> 
 
     with blaming(place):
         return Collection(
-            name.strip(),
+            to_text("CollectionName", name.strip()),
             include_regex=_patterns(own),
             reduction_config=if_set(_REDUCTION_KEYS, _reductions),
             save_config=if_set(_SCHEDULE_KEYS, _schedule),
@@ -138,16 +142,20 @@ def _reductions(*layers: dict[str, Any]) -> ReductionConfig | None:
 
 
 def _patterns(section: dict[str, Any]) -> list[str]:
-    value = section.get("include_regex")
-    return to_patterns("include_regex", split_patterns(value) if isinstance(value, str) else value)
+    patterns = to_listed_patterns("include_regex", section.get("include_regex"))
+    for pattern in filter(str.strip, patterns):
+        to_text("include_regex", pattern)  # JSON reads the \b of a word's edge as a backspace.
+    return patterns
 
 
 def _apply_tensorboard_config(arguments: dict[str, Any]) -> None:
     """In SageMaker that file alone decides the export; elsewhere it fills in for the hook's."""
-    path = os.environ.get(environment.TENSORBOARD_CONFIG) or environment.DEFAULT_TENSORBOARD_CONFIG
+    named = os.environ.get(environment.TENSORBOARD_CONFIG)
+    path = os.path.expanduser(named or environment.DEFAULT_TENSORBOARD_CONFIG)
     if environment.in_sagemaker():
         arguments.update(export_tensorboard=False, tensorboard_dir=None)
     if os.path.exists(path) and not arguments.get("tensorboard_dir"):
-        content = read_config(path, "TensorBoard config")
-        entries = _entries(f"TensorBoard config {path}", content, ("LocalPath", "S3OutputPath"))
-        arguments["tensorboard_dir"] = entries.get("LocalPath")
+        file, content = f"TensorBoard config {path}", read_config(path, "TensorBoard config")
+        folder = _entries(file, content, ("LocalPath", "S3OutputPath")).get("LocalPath")
+        with blaming(file):
+            arguments["tensorboard_dir"] = None if folder is None else to_text("LocalPath", folder)

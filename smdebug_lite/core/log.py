@@ -33,5 +33,7 @@ class _Handler(logging.Handler):
 
 logger = logging.getLogger("smdebug_lite")
 logger.addHandler(_Handler())
-logger.setLevel(_LEVELS.get(os.environ.get(environment.LOG_LEVEL, "").lower(), logging.INFO))
+logger.setLevel(
+    _LEVELS.get(os.environ.get(environment.LOG_LEVEL, "").strip().lower(), logging.INFO)
+)
 logger.propagate = False

@@ -10,7 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from smdebug_lite.core import environment
-from smdebug_lite.core.values import closest, known_keys, to_bool, to_float, to_int, to_patterns
+from smdebug_lite.core.values import (
+    closest,
+    known_keys,
+    to_bool,
+    to_float,
+    to_int,
+    to_patterns,
+    to_text,
+)
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.profiler.ranges import DataloaderRange, ProfilingRange, PythonRange, cProfileTimer
 from smdebug_lite.storage.config_file import parse_config
@@ -116,7 +124,7 @@ def parse_profiler_config(document: Mapping[str, Any]) -> Parsed:
             section = _as_object(name, parameters.get(name))
             entries, unknown = known_keys(name, section, (*_RANGE_KEYS, *more_keys))
             remarks += unknown
-            if entries:
+            if entries := {key: value for key, value in entries.items() if value != ""}:
                 attribute = name.removesuffix("ProfilingConfig").lower() + "_profiling_config"
                 setattr(config, attribute, _range(name, entries))
     if idle := [key for key in _WITHOUT_EFFECT if parameters.get(key)]:
@@ -133,9 +141,9 @@ def _noting(mistakes: list[str], outcome: str) -> Iterator[None]:
 
 
 def _folder(path: object) -> str:
-    if not isinstance(path, str) or not path.strip() or "://" in path or "\0" in path:
+    if not isinstance(path, str) or not path.strip() or "://" in path:
         raise SMDebugValueError(f"LocalPath must name a local folder, not {path!r:.80}.")
-    return os.path.expanduser(path.strip())
+    return os.path.expanduser(to_text("LocalPath", path))
 
 
 def _as_object(name: str, value: Any) -> Any:
@@ -184,7 +192,8 @@ def _range(name: str, entries: dict[str, Any]) -> ProfilingRange:
         patterns = to_patterns("MetricsRegex", entries.get("MetricsRegex", ".*"))
         if len(patterns) != 1:
             raise SMDebugValueError("MetricsRegex must be one regex. Join several with '|'.")
-        return DataloaderRange(*steps, start, duration, _caseless(patterns[0]))
+        regex = _caseless(to_text("MetricsRegex", patterns[0]))
+        return DataloaderRange(*steps, start, duration, regex)
     if name == "PythonProfilingConfig":
         tool = _choice("ProfilerName", entries, [CPROFILE, PYINSTRUMENT])
         timer = cProfileTimer(_choice("cProfileTimer", entries, [t.value for t in cProfileTimer]))

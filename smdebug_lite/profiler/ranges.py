@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, field
 from enum import Enum
 
+from smdebug_lite.core.patterns import finder
+
 
 class cProfileTimer(Enum):
     """The clock that cProfile reads. DEFAULT takes the other three in turn, one a step."""
@@ -73,7 +75,7 @@ class DataloaderRange(ProfilingRange):
 
     def wants(self, name: str) -> bool:
         """Whether to keep spans of this name."""
-        return self.metrics_regex is None or bool(self.metrics_regex.match(name))
+        return self.metrics_regex is None or finder(self.metrics_regex, at_start=True)(name)
 
 
 @dataclass

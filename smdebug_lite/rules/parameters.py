@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from smdebug_lite.core.modes import as_mode
-from smdebug_lite.core.values import split_patterns, to_bool, to_int, to_list, to_patterns
-from smdebug_lite.exceptions import SMDebugValueError
+from smdebug_lite.core.values import to_bool, to_int, to_list, to_listed_patterns, to_number
 
 
 class Parameter(NamedTuple):
@@ -24,7 +23,7 @@ class Parameter(NamedTuple):
 
 def number(default: float | None, about: str, low: float = 0, high: float = math.inf) -> Any:
     """A finite number from `low` to `high`."""
-    return Parameter(default, about, lambda name, value: _number(name, value, low, high))
+    return Parameter(default, about, lambda name, value: to_number(name, value, low, high))
 
 
 def percent(default: float, about: str) -> Any:
@@ -36,7 +35,7 @@ def numbers(default: str, about: str, low: float = -math.inf, high: float = math
     """A list of numbers."""
 
     def convert(name: str, value: Any) -> list[float]:
-        return [_number(name, item, low, high) for item in to_list(name, value)]
+        return [to_number(name, item, low, high) for item in to_list(name, value)]
 
     return Parameter(default, about, convert)
 
@@ -68,11 +67,7 @@ def names(default: str | None, about: str) -> Any:
 
 def patterns(default: str | None, about: str) -> Any:
     """A list of regular expressions."""
-
-    def convert(name: str, value: Any) -> list[str]:
-        return to_patterns(name, split_patterns(value) if isinstance(value, str) else value)
-
-    return Parameter(default, about, convert)
+    return Parameter(default, about, to_listed_patterns)
 
 
 def mode_name(default: str | None, about: str) -> Any:
@@ -82,15 +77,3 @@ def mode_name(default: str | None, about: str) -> Any:
         return as_mode(value.rpartition(".")[2] if isinstance(value, str) else value)
 
     return Parameter(default, about, convert)
-
-
-def _number(name: str, value: Any, low: float, high: float) -> float:
-    try:
-        result = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        result = math.nan
-    if not (math.isfinite(result) and low <= result <= high):
-        bounds = f", {low:g} or more" if low > -math.inf else ""
-        bounds = f" from {low:g} to {high:g}" if high < math.inf else bounds
-        raise SMDebugValueError(f"{name} must be a number{bounds}, not {value!r:.80}.")
-    return result

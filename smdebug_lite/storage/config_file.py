@@ -1,7 +1,8 @@
 """Reading a JSON config as people really save it.
 
 Accepted: UTF-8, -16 or -32 with or without a byte order mark, Windows-1252, any line ending,
-comments (`//`, `/* */`, `#`) and trailing commas. Nothing in a config is ever evaluated.
+comments (`//`, `/* */`, `#`), trailing commas, `None` for null, and true, false and null in any
+letter case. Nothing in a config is ever evaluated.
 """
 
 from __future__ import annotations
@@ -11,15 +12,18 @@ import os
 import re
 from typing import Any
 
+from smdebug_lite.core.values import JsonObject
 from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugTypeError, SMDebugValueError
 
 MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_DEPTH = 32
 
-# Strings come first in both patterns, so that what lies inside one is never touched. They may end
+# Strings come first in each pattern, so that what lies inside one is never touched. They may end
 # at the end of the text, which keeps the scan linear on a cut-off file.
 _STRING = r'("(?:\\.|[^"\\])*"?)'
 _COMMENT = re.compile(_STRING + r"|(?://|#)[^\r\n]*|/\*.*?(?:\*/|\Z)|[\u00a0\x1a]", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])", re.DOTALL)
+_CONSTANT = re.compile(_STRING + r"|\b(?ai:true|false|null|none)\b", re.DOTALL)
 
 
 def read_config(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
@@ -49,25 +53,51 @@ def parse_config(text: str, where: str) -> dict[str, Any]:
     """Return the JSON object in `text`. `where` says in errors where the text came from."""
     for pattern in (_COMMENT, _TRAILING_COMMA):
         text = pattern.sub(_blank_unless_string, text)
+    text = _CONSTANT.sub(lambda match: match[1] or match[0].lower().replace("none", "null"), text)
     if not text.strip():
         raise SMDebugValueError(f"The {where} is empty. It must hold a JSON object, such as {{}}.")
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=JsonObject)
+        _check_depth(value)
     except json.JSONDecodeError as error:
-        fix = "Keys and text need straight double quotes, and entries a comma between them."
-        if "escape" in error.msg:
-            fix = "Write each backslash in a path or a regex twice."
         raise SMDebugValueError(
             f"The {where} is not valid JSON at line {error.lineno}, column {error.colno}: "
-            f"{error.msg}. {fix}"
+            f"{error.msg}. {_how_to_fix(error)}"
         ) from None
     except (RecursionError, ValueError):
         raise SMDebugValueError(
-            f"The {where} is nested too deeply or holds an endless number. Is it the right file?"
+            f"The {where} is nested too deeply (over {MAX_CONFIG_DEPTH} levels) or holds an "
+            "endless number. Is it the right file?"
         ) from None
     if not isinstance(value, dict):
         raise SMDebugValueError(f"The {where} must hold a JSON object, in curly braces.")
     return value
+
+
+def _check_depth(value: object, depth: int = 0) -> None:
+    """What `json` can just read is too deep for `repr`, and so for our own messages."""
+    if depth > MAX_CONFIG_DEPTH:
+        raise RecursionError
+    if isinstance(value, JsonObject | list):
+        for item in value if isinstance(value, list) else (item for _, item in value.pairs):
+            _check_depth(item, depth + 1)
+
+
+def _how_to_fix(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos :].strip()
+    if rest.startswith("```"):
+        return "Remove the Markdown lines with ``` around it."
+    if "escape" in error.msg:
+        return "Write each backslash in a path or a regex twice."
+    if not rest or "Unterminated" in error.msg:
+        return "It ends too early: close each quote and bracket."
+    if "control character" in error.msg:
+        return "Close the quotes on the line where they open, with no tab between them."
+    if "Extra data" in error.msg:
+        return "All settings belong inside one pair of curly braces."
+    if not error.doc[: error.pos].strip():
+        return f"It must begin with {{, not with {rest.splitlines()[0]!r:.40}."
+    return "Keys and text need straight double quotes, and entries a comma between them."
 
 
 def _blank_unless_string(match: re.Match[str]) -> str:

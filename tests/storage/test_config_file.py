@@ -38,6 +38,11 @@ def test_reads_as_the_clean_file(tmp_path, how):
     assert read_config(tmp_path / "c.json", "hook config") == CLEAN
 
 
+def test_constants_in_any_letter_case():
+    content = parse_config('{"True": True, "b": [FALSE, None, NULL, "None"]}', "config")
+    assert content == {"True": True, "b": [False, None, None, "None"]}
+
+
 WRONG = {
     "is empty": codecs.BOM_UTF8 + b" // nothing\n",
     "line 3, column 6.*straight double quotes": b"/* a\nb */ {\n\"a\": 'b'}",
@@ -45,6 +50,12 @@ WRONG = {
     "backslash": rb'{"LocalPath": "C:\data"}',
     "curly braces": b"[1]",
     "nested too deeply": b"[" * 10**5,
+    "over 32 levels": b'{"a": ' + b"[" * 40 + b"]" * 40 + b', "a": 1}',
+    "Remove the Markdown lines": b"```json\n{}\n```",
+    "ends too early": b'{"a": [1, 2',
+    "on the line where they open": b'{"a": "b\n}',
+    "one pair of curly braces": b'{"a": 1}\n{"b": 2}',
+    "must begin with {, not with 'LocalPath: a'": b"LocalPath: a\nb: 1",
     "limit of 1 MiB": b" " * 2**20 + b"{}",
     "not valid JSON": b'{"a": __import__("os").getpid()}',
 }
