@@ -160,7 +160,9 @@ class Probes:
             held = {id(v) for core in cores for v in internals.optimized_variables(core)} or held
         flags = [[id(variable) in ids for variable in self.parameters] for ids in (trainable, held)]
         weights = np.where(np.isnan(sample.weight_norms), math.inf, sample.weight_norms)
-        yield self.layout, np.column_stack([gradients, weights, ratios, *flags])
+        columns = [gradients, weights, ratios, *flags]
+        unmeasured = [np.full(len(weights), math.nan)] * (len(self.layout.columns) - len(columns))
+        yield self.layout, np.column_stack(columns + unmeasured)
 
     def _walk(self, layer: Any) -> Iterator[Any]:
         yield layer
