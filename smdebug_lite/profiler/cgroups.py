@@ -73,24 +73,29 @@ def find_memory_limit(proc: Path) -> MemoryLimit | None:
 
 def _groups(proc: Path, controller: str) -> Iterator[tuple[Path, PurePosixPath]]:
     """The folder and name of the process's group and of each ancestor. "" stands for v2."""
-    entries = (line.split(":", 2) for line in _read(proc / "cgroup").splitlines())
+    entries = re.findall(r"^(\d+):([^:]*):(/.*)", _read(proc / "cgroup"), re.MULTILINE)
     own = next((PurePosixPath(e[2]) for e in entries if controller in e[1].split(",")), None)
-    if own is None:
+    roots = _mounts(proc, controller)
+    if own is None or not roots:
         return
-    for line in _read(proc / "mountinfo").splitlines():
+    holding = [p for p, root in roots.items() if own.is_relative_to(root) and ".." not in own.parts]
+    # Failing that, a container sees its own group mounted as the top, under the host's name for it.
+    mount_point = (holding or list(roots))[0]
+    below = own.relative_to(roots[mount_point]) if holding else PurePosixPath()
+    for part in (below, *below.parents):
+        yield Path(mount_point, part), PurePosixPath(roots[mount_point], part)
+
+
+def _mounts(proc: Path, controller: str) -> dict[str, str]:
+    """For each place where the controller is mounted, the group that is at the top there."""
+    roots = {}
+    for line in _read(proc / "mountinfo").split("\n"):
         mount, _, file_system = line.partition(" - ")
-        kind, *_, options = file_system.split(" ")
-        if kind != ("cgroup" if controller else "cgroup2"):
-            continue
-        if controller and controller not in options.split(","):
-            continue
-        root, mount_point = map(_unescape, mount.split(" ")[3:5])
-        # A container may see its own group mounted as the top, under the host's name for it.
-        inside = own.is_relative_to(root) and ".." not in own.parts
-        below = own.relative_to(root) if inside else PurePosixPath()
-        for part in (below, *below.parents):
-            yield Path(mount_point, part), PurePosixPath(root, part)
-        return
+        kind, options = file_system.partition(" ")[0], file_system.rpartition(" ")[2].split(",")
+        if (kind == "cgroup" and controller in options) if controller else kind == "cgroup2":
+            root, mount_point = map(_unescape, mount.split(" ")[3:5])
+            roots[mount_point] = root  # A later mount hides an earlier one.
+    return roots
 
 
 def _unescape(text: str) -> str:

@@ -6,8 +6,9 @@ call. A figure that is not known is left out, never reported as 0.
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -39,13 +40,17 @@ _SECONDS_PER_CHILD = 0.1
 
 
 class Cpu:
-    """The cores that this process may run on; and overall, against its quota if that is less."""
+    """The cores that the job may run on; and overall, against its quota if that is less."""
 
-    def __init__(self, host: PsutilCounters, proc: Path = OWN_PROC) -> None:
+    def __init__(
+        self, host: PsutilCounters, proc: Path = OWN_PROC, peers: Sequence[int] = ()
+    ) -> None:
         self._host, self._times = host, host.core_times()
-        cores = list(self._times)
-        with suppress(AttributeError, psutil.Error):  # macOS has no affinity.
-            cores = [i for i in psutil.Process().cpu_affinity() or () if i in cores] or cores
+        allowed: set[int] = set()
+        for pid in (os.getpid(), *peers):
+            with suppress(AttributeError, psutil.Error):  # macOS has no affinity.
+                allowed.update(psutil.Process(pid).cpu_affinity() or ())
+        cores = [core for core in self._times if core in allowed] or list(self._times)
         per_core = "CPUUtilization", "I/OWaitPercentage"
         self._cores = {i: [Metric("cpu", f"cpu{i}", what) for what in per_core] for i in cores}
         self._limit: cgroups.CpuLimit | None = None
@@ -118,13 +123,17 @@ class Rates:
 
 
 class ProcessTree:
-    """This process and its descendants. A new child counts from when it is first listed.
+    """This process, its peers and their descendants. Each counts from when it is first listed.
 
     The more children there are, the more samples this sits out, so that its cost stays the same.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, peers: Sequence[int] = ()) -> None:
         self._process = psutil.Process()
+        self._peers: list[psutil.Process] = []
+        for pid in peers:
+            with suppress(psutil.Error):
+                self._peers.append(psutil.Process(pid))
         self._own_s = time.process_time()
         self._children: dict[int, tuple[Any, float]] = {}
         self._elapsed_s = 0.0
@@ -153,21 +162,26 @@ class ProcessTree:
     def _list_children(self) -> None:
         started_s = time.thread_time()
         known, self._children = self._children, {}
-        for child in self._process.children(recursive=True):
+        members = self._process.children(recursive=True)
+        for peer in self._peers:
+            with suppress(psutil.Error):
+                members += [peer, *peer.children(recursive=True)]
+        for child in members:
             with suppress(psutil.Error):
                 entry = known.get(child.pid) or (child, sum(child.cpu_times()[:2]))
                 self._children[child.pid] = entry
+        self._children.pop(self._process.pid, None)
         pause_s = max(_LIST_TREE_EVERY_S, (time.thread_time() - started_s) / _LIST_TREE_CPU_SHARE)
         self._list_at_s = time.monotonic() + pause_s
 
 
-def makers() -> list[Callable[[], Any]]:
-    """A function for each gauge, which makes it or raises."""
+def makers(peers: Sequence[int] = ()) -> list[Callable[[], Any]]:
+    """A function for each gauge, which makes it or raises. `peers` are the host's other ranks."""
     host = host_counters()
     return [
-        partial(Cpu, host),
+        partial(Cpu, host, peers=peers),
         partial(Memory, host),
         partial(Rates, host.disks, (IOPS, DISK_READ, DISK_WRITE)),
         partial(Rates, host.network, (RECEIVED, SENT)),
-        ProcessTree,
+        partial(ProcessTree, peers),
     ]

@@ -1,19 +1,33 @@
 """Readings of this job's NVIDIA GPUs through NVML. One that fails is left out, and costs no other.
 
-A GPU is named as the job sees it: `gpu0` is the first entry of CUDA_VISIBLE_DEVICES.
+A GPU is named as the job sees it: `gpu0` is the first entry of CUDA_VISIBLE_DEVICES. CUDA itself is
+never asked, since a process that has started it cannot use it in a forked child. Nor are NVML's
+figures per process: their process ids are the host's, which mean nothing in a container.
 """
 
 from __future__ import annotations
 
 import os
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from smdebug_lite.core import environment
+from smdebug_lite.core.log import logger
 from smdebug_lite.storage.system_file import Metric, Reading
 
 # NVML's reasons for a slower clock: power cap, hardware slowdown, software and hardware thermal
 # slowdown, power brake. The others (idle, clocks set by the user) are not throttling.
 _THROTTLED = 0x04 | 0x08 | 0x20 | 0x40 | 0x80
+_DIE_SENSOR = 0
+_ORDER = "CUDA_DEVICE_ORDER"
+
+
+class _Device(NamedTuple):
+    """NVML's handles for what the job uses and for its card. They differ for a MIG slice."""
+
+    own: Any
+    card: Any
 
 
 def _ask(nvml: Any, function: str, *args: Any) -> Any:
@@ -25,13 +39,16 @@ def _ask(nvml: Any, function: str, *args: Any) -> Any:
 
 
 class Gpus:
-    """The GPUs that this process may use. With no driver there are none."""
+    """The GPUs that this process may use, and then its peers'. With no driver there are none.
 
-    def __init__(self) -> None:
+    `peers_visible` has CUDA_VISIBLE_DEVICES of the host's other ranks, or None where it is unset.
+    """
+
+    def __init__(self, peers_visible: Sequence[str | None] = ()) -> None:
         self._nvml: Any = None
-        self._devices: list[tuple[str, Any]] = []
-        visible = os.environ.get(environment.VISIBLE_GPUS)
-        if visible is not None and not visible.strip():
+        self._devices: list[_Device] = []
+        given = dict.fromkeys([os.environ.get(environment.VISIBLE_GPUS), *peers_visible])
+        if not (lists := [visible for visible in given if visible is None or visible.strip()]):
             return
         try:
             import pynvml
@@ -40,16 +57,24 @@ class Gpus:
         except Exception:
             return
         self._nvml = pynvml
-        handles = enumerate(self._visible_handles(visible))
-        self._devices = [(f"gpu{i}", handle) for i, handle in handles if handle is not None]
+        # NVML also counts the cards that a scheduler has barred. CUDA numbers only the others.
+        every = (self._get("HandleByIndex", index) for index in range(self._get("Count") or 0))
+        cards = [handle for handle in every if handle is not None]
+        if any("-" not in (visible or "") for visible in lists):  # Not by UUID.
+            self._warn_if_unlike(cards)
+        by_uuid: dict[object, _Device] = {}
+        for visible in lists:
+            for device in map(self._device, self._visible_handles(visible, cards)):
+                by_uuid.setdefault(_text(self._get("UUID", device.own)) or id(device.own), device)
+        self._devices = list(by_uuid.values())
 
     def read(self, elapsed_s: float) -> list[Reading]:
         """What NVML can tell now."""
-        readings: list[Reading] = []
-        for name, handle in self._devices:
-            values = self._read_device(handle)
-            readings += [(Metric("gpu", name, key), value) for key, value in values.items()]
-        return readings
+        return [
+            (Metric("gpu", f"gpu{number}", key), value)
+            for number, device in enumerate(self._devices)
+            for key, value in self._read_device(device).items()
+        ]
 
     def close(self) -> None:
         """Give back our use of NVML, which counts its users."""
@@ -59,43 +84,68 @@ class Gpus:
     def _get(self, what: str, *args: Any) -> Any:
         return _ask(self._nvml, f"nvmlDeviceGet{what}", *args)
 
-    def _read_device(self, handle: Any) -> dict[str, float]:
-        def ask(what: str, *args: Any) -> Any:
-            return self._get(what, handle, *args)
+    def _get_either(self, what: str, older_name: str, *args: Any) -> Any:
+        answer = self._get(what, *args)
+        return self._get(older_name, *args) if answer is None else answer
 
+    def _read_device(self, device: _Device) -> dict[str, float]:
+        own, card = device
         values: dict[str, float] = {}
-        if (rates := ask("UtilizationRates")) is not None:
+        if (rates := self._get("UtilizationRates", own)) is not None:  # A MIG slice has none.
             values["GPUUtilization"] = rates.gpu
-        if (memory := ask("MemoryInfo")) is not None and memory.total:
+        # Version 1 counts the driver's own reserve as used, which nvidia-smi does not.
+        memory = self._get("MemoryInfo", own, getattr(self._nvml, "nvmlMemory_v2", None))
+        if (memory := memory or self._get("MemoryInfo", own)) is not None and memory.total:
             values["GPUMemoryUtilization"] = 100 * memory.used / memory.total
             values["GPUMemoryUsedBytes"] = memory.used
-        if (milliwatts := ask("PowerUsage")) is not None:
+        if (milliwatts := self._get("PowerUsage", card)) is not None:
             values["GPUPowerWatts"] = milliwatts / 1000
-        if (celsius := ask("Temperature", 0)) is not None:
+        celsius = self._get_either("TemperatureV", "Temperature", card, _DIE_SENSOR)
+        if celsius is not None:
             values["GPUTemperatureCelsius"] = celsius
-        if (reasons := ask("CurrentClocksEventReasons")) is None:
-            reasons = ask("CurrentClocksThrottleReasons")  # Its name in drivers before 535.
+        reasons = self._get_either(
+            "CurrentClocksEventReasons", "CurrentClocksThrottleReasons", card
+        )
         if reasons is not None:
             values["GPUThrottled"] = float(bool(reasons & _THROTTLED))
         return values
 
-    def _visible_handles(self, visible: str | None) -> list[Any]:
-        ask = self._get
-        handles = [ask("HandleByIndex", index) for index in range(ask("Count") or 0)]
+    def _device(self, handle: Any) -> _Device:
+        if (card := self._get("DeviceHandleFromMigDeviceHandle", handle)) is not None:
+            return _Device(handle, card)
+        # Of a card that is split, CUDA uses the first slice that the process may see.
+        indices = range(self._get("MaxMigDeviceCount", handle) or 0)
+        slices = (self._get("MigDeviceHandleByIndex", handle, index) for index in indices)
+        return _Device(next((own for own in slices if own is not None), handle), handle)
+
+    def _visible_handles(self, visible: str | None, cards: list[Any]) -> list[Any]:
         if visible is None:
-            return handles
-        chosen = []
-        for entry in (entry.strip() for entry in visible.split(",")):
-            if entry.isdecimal():
-                matches = handles[int(entry) : int(entry) + 1]
+            return cards
+        chosen: dict[int | str, Any] = {}
+        for entry in map(str.strip, visible.split(",")):
+            key: int | str = entry
+            if index := re.match(r"\+?[0-9]{1,9}", entry):  # CUDA ignores what follows the digits.
+                key = int(index[0])
+                matches = cards[key : key + 1]
             elif entry.startswith("GPU-"):  # Any unique start of a UUID will do.
-                matches = [h for h in handles if _text(ask("UUID", h)).startswith(entry)]
+                matches = [h for h in cards if _text(self._get("UUID", h)).startswith(entry)]
             else:
-                matches = [ask("HandleByUUID", entry)] if entry.startswith("MIG-") else []
-            if len(matches) != 1:
+                matches = [self._get("HandleByUUID", entry)] if entry.startswith("MIG-") else []
+            if key in chosen:
+                return []  # CUDA then has no device at all.
+            if len(matches) != 1 or matches[0] is None:
                 break  # CUDA, too, ignores everything from the first bad entry on.
-            chosen += matches
-        return chosen
+            chosen[key] = matches[0]
+        return list(chosen.values())
+
+    def _warn_if_unlike(self, cards: list[Any]) -> None:
+        models = {_text(self._get("Name", card)) for card in cards}
+        if len(models) > 1 and os.environ.get(_ORDER) != "PCI_BUS_ID":
+            logger.warning(
+                "This machine's GPUs differ, and CUDA numbers the fastest first, so the profiler "
+                f"may sample the wrong one. Set {_ORDER}=PCI_BUS_ID, or list UUIDs in "
+                f"{environment.VISIBLE_GPUS}."
+            )
 
 
 def _text(value: str | bytes | None) -> str:

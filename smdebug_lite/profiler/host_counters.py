@@ -8,6 +8,8 @@ figures are read straight from files in /proc that stay open.
 from __future__ import annotations
 
 import os
+import re
+from functools import lru_cache
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,8 @@ CoreTimes = dict[int, tuple[float, float | None, float]]
 
 _SECTOR_BYTES = 512
 _PAGE_LESS_A_LINE = 3000
+_LOOPBACK = re.compile(r"lo\d*|Loopback Pseudo-Interface \d+")
+_NETWORK_CARDS = Path("/sys/class/net")
 
 
 class PsutilCounters:
@@ -40,7 +44,7 @@ class PsutilCounters:
     def network(self) -> tuple[int, ...]:
         """Bytes received and sent, without loopback."""
         cards = psutil.net_io_counters(pernic=True, nowrap=False)
-        outward = [card for name, card in cards.items() if name not in ("lo", "lo0")]
+        outward = [card for name, card in cards.items() if not _LOOPBACK.fullmatch(name)]
         return sum(card.bytes_recv for card in outward), sum(card.bytes_sent for card in outward)
 
 
@@ -72,7 +76,7 @@ class KernelFile:
 
 
 class LinuxCounters(PsutilCounters):
-    """The same from /proc, with I/O wait, and with no disk counted twice through RAID or LVM."""
+    """The same from /proc, with I/O wait, and nothing counted twice through RAID or a bridge."""
 
     def __init__(self) -> None:
         self._stat, self._meminfo = KernelFile("/proc/stat"), KernelFile("/proc/meminfo")
@@ -108,11 +112,23 @@ class LinuxCounters(PsutilCounters):
         received = sent = 0
         for line in self._netdev.read().splitlines()[2:]:
             name, _, counts = line.rpartition(b":")
-            if name.strip() != b"lo":
+            if _counts_own_traffic(name.strip()):
                 fields = counts.split(None, 9)
                 received += int(fields[0])
                 sent += int(fields[8])
         return received, sent
+
+
+@lru_cache(maxsize=4096)
+def _counts_own_traffic(name: bytes) -> bool:
+    """False for loopback, and for a bond, VLAN, bridge or container's port: a card counts that."""
+    card = _NETWORK_CARDS / os.fsdecode(name)
+    try:
+        parts = os.listdir(card)
+    except OSError:
+        parts = []
+    stacked = any(part in ("bridge", "brport") or part.startswith("lower_") for part in parts)
+    return name != b"lo" and ("device" in parts or not stacked)
 
 
 def host_counters() -> PsutilCounters:

@@ -7,16 +7,19 @@ run's path, never a tensor.
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import json
 import re
+import string
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from smdebug_lite.core.log import logger
+from smdebug_lite.core.values import to_float
 from smdebug_lite.exceptions import SMDebugRuntimeError, SMDebugTypeError, SMDebugValueError
 from smdebug_lite.rules import sns
 from smdebug_lite.rules.findings import Finding, Status
@@ -124,11 +127,28 @@ class Webhook(Action):
     ) -> None:
         form = r"https?://[^\s/?#]+\S*", "an address that starts with http:// or https://"
         super().__init__(endpoint=_checked("url", url, *form))
-        self._headers = {"Content-Type": "application/json", **(headers or {})}
-        self._timeout = timeout
+        self._timeout = to_float("timeout", timeout, positive=True)
+        self._headers = {"Content-Type": "application/json"}
+        # No message repeats more than the host: the rest of an address or a header may be a secret.
+        try:
+            parts = urlsplit(url)
+            self._host, _ = parts.hostname, parts.port
+        except ValueError:
+            raise SMDebugValueError("url must be an address with a valid host and port.") from None
+        user, _, server = parts.netloc.rpartition("@")
+        if user:  # urllib would take it for a part of the host's name.
+            pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+            self._headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+        path, query = (quote(part, safe=string.punctuation) for part in (parts.path, parts.query))
+        self._url = parts._replace(netloc=server, path=path, query=query).geturl()
+        for key, value in (headers or {}).items():
+            self._headers[key] = str(value).strip()  # A token from a file ends in a line break.
+            if not re.fullmatch(r"[\t -~\xa0-\xff]*", self._headers[key]):
+                raise SMDebugValueError(f"The header {key!r:.80} must be one line of plain text.")
 
     def run(self, finding: Finding, run: str) -> str:
-        from urllib import error, request  # Slow to import, and rarely needed.
+        from http.client import HTTPException  # Slow to import, and rarely needed.
+        from urllib import error, request
 
         class NoRedirect(request.HTTPRedirectHandler):
             """A redirected POST would arrive without its body, and pass for delivered."""
@@ -136,16 +156,15 @@ class Webhook(Action):
             def redirect_request(self, *args: Any) -> None:
                 return None
 
-        url = self.action_parameters["endpoint"]
-        host = urlsplit(url).hostname  # The rest of such an address is often a secret.
+        host = self._host
         body = json.dumps({**finding.to_dict(), "run": run, "text": f"{finding} Run: {run}"})
-        post = request.Request(url, body.encode(), self._headers, method="POST")
+        post = request.Request(self._url, body.encode(), self._headers, method="POST")
         try:
             request.build_opener(NoRedirect).open(post, timeout=self._timeout).close()
         except error.HTTPError as refusal:
             refusal.close()
             raise SMDebugRuntimeError(f"{host} answered {refusal.code} {refusal.reason}.") from None
-        except OSError as failure:
+        except (OSError, HTTPException) as failure:
             cause = getattr(failure, "reason", failure)
             raise SMDebugRuntimeError(f"Cannot reach {host}: {cause}.") from None
         return f"Posted to {host}."

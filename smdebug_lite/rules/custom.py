@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from smdebug_lite.core.values import closest
+from smdebug_lite.core.values import closest, to_list
 from smdebug_lite.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
@@ -135,7 +135,7 @@ class CustomRule(Detector):
         assert isinstance(self._class, type)
         arguments = dict(self._given)
         if paths := arguments.pop("other_trials", None):
-            listed = paths.split(",") if isinstance(paths, str) else paths
+            listed = [paths] if isinstance(paths, os.PathLike) else to_list("other_trials", paths)
             arguments["other_trials"] = [create_trial(path) for path in listed]
         signature = inspect.signature(self._class)
         action = signature.parameters.get("action_str")

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,15 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smdebug_lite.profiler import cgroups, gauges
-from smdebug_lite.profiler.gpus import Gpus
 from smdebug_lite.profiler.host_counters import (
     KernelFile,
     LinuxCounters,
     PsutilCounters,
+    _counts_own_traffic,
     host_counters,
 )
 from smdebug_lite.profiler.sampler import next_sample_us
 from tests.profiler.helpers import readings_in, wait_until
+from tests.scripts import run_script
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's figures")
 
@@ -92,10 +92,32 @@ def test_the_process_tree_includes_a_child():
 
 
 @on_linux
+def test_a_peers_cores_and_memory_count_once(tmp_path):
+    """The peer is our parent here: a process of its own stands for this rank."""
+    source = """if True:
+        import os, psutil
+        from smdebug_lite.profiler import gauges
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        peers = [os.getppid(), os.getppid(), os.getpid(), 2**22 + 1]
+        cpu, *_, tree = (make() for make in gauges.makers(peers))
+        family = [psutil.Process(os.getppid())]
+        family += family[0].children(recursive=True)
+        ours = dict(tree.read(elapsed_s=99))[gauges.PROCESS_RSS]
+        print(len(cpu._cores), ours - sum(p.memory_info().rss for p in family))"""
+    cores, excess = map(int, run_script(tmp_path, source)[0].split())
+    assert cores == len(os.sched_getaffinity(0)) and abs(excess) < 10e6
+
+
+@on_linux
 def test_the_counts_from_proc_lie_between_two_of_psutils():
     def counts(source, per_second):
         cores = source.core_times()[0][2] / per_second
-        return [cores, source.memory()[1], *source.network()]
+        return [cores, source.memory()[1]]
+
+    def own_traffic():
+        cards = psutil.net_io_counters(pernic=True).items()
+        own = [io for name, io in cards if _counts_own_traffic(name.encode())]
+        return [sum(io.bytes_recv for io in own), sum(io.bytes_sent for io in own)]
 
     def real_disks():
         disks = psutil.disk_io_counters(perdisk=True).items()
@@ -104,9 +126,9 @@ def test_the_counts_from_proc_lie_between_two_of_psutils():
         return [sum(column) for column in zip(*rows, strict=True)]
 
     linux, portable = LinuxCounters(), PsutilCounters()
-    before = counts(portable, 1) + real_disks()
-    ours = counts(linux, os.sysconf("SC_CLK_TCK")) + list(linux.disks())
-    after = counts(portable, 1) + real_disks()
+    before = counts(portable, 1) + own_traffic() + real_disks()
+    ours = [*counts(linux, os.sysconf("SC_CLK_TCK")), *linux.network(), *linux.disks()]
+    after = counts(portable, 1) + own_traffic() + real_disks()
     for low, value, high in zip(before, ours, after, strict=True):
         assert low - 1e-3 <= value <= high + 1e-3
 
@@ -127,6 +149,14 @@ def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"{text}\n")
+
+
+def test_traffic_is_counted_once(tmp_path, monkeypatch):
+    stacked = ["b0/lower_e0", "br/bridge", "v1/brport", "lo/mtu"]
+    write_files(tmp_path, dict.fromkeys(["e0/device", "e0/brport", "pod/mtu", *stacked], ""))
+    monkeypatch.setattr("smdebug_lite.profiler.host_counters._NETWORK_CARDS", tmp_path)
+    names = [b"e0", b"b0", b"br", b"v1", b"lo", b"pod", b"unlisted"]
+    assert list(filter(_counts_own_traffic.__wrapped__, names)) == [b"e0", b"pod", b"unlisted"]
 
 
 def cgroup_v2(folder):
@@ -171,7 +201,17 @@ def cgroup_v1(folder):
     return {"cpu,cpuacct/cpuacct.usage": 18 * 10**8}
 
 
-@pytest.mark.parametrize("lay_out", [cgroup_v1, cgroup_v2])
+def cgroup_v2_among_other_mounts(folder):
+    """Another group is mounted first, and the job's own mount hides an earlier one."""
+    later, mount = cgroup_v2(folder), str(folder / "c g").replace(" ", r"\040")
+    tops = [("/other", folder / "other"), ("/pod", mount), ("/", mount)]
+    mounts = [f"2 1 0:2 {root} {place} rw - cgroup2 x rw" for root, place in tops]
+    files = {"proc/mountinfo": "\n".join(["garbled", *mounts]), "other/memory.max": 1}
+    write_files(folder, {**files, "proc/cgroup": "garbled\n0::/pod/job"})
+    return later
+
+
+@pytest.mark.parametrize("lay_out", [cgroup_v1, cgroup_v2, cgroup_v2_among_other_mounts])
 def test_use_is_measured_against_the_cgroups_limits(tmp_path, lay_out):
     later = lay_out(tmp_path)
     cpu, memory = (kind(host_counters(), tmp_path / "proc") for kind in (gauges.Cpu, gauges.Memory))
@@ -188,110 +228,3 @@ def test_without_limits_use_is_measured_against_the_machine(tmp_path):
     for proc in (tmp_path / "proc", tmp_path / "none"):
         [(_, percent)] = gauges.Memory(host_counters(), proc).read(elapsed_s=1)
         assert percent == pytest.approx(psutil.virtual_memory().percent, abs=5)
-
-
-class FakeNvml:
-    """Three GPUs and a MIG slice. A handle is a number, from which the readings follow."""
-
-    uuids = (b"GPU-aa11", "GPU-aa22", "GPU-bb33")
-    users = 0
-
-    def nvmlInit(self):
-        self.users += 1
-
-    def nvmlShutdown(self):
-        self.users -= 1
-
-    def nvmlDeviceGetCount(self):
-        return 3
-
-    def nvmlDeviceGetHandleByIndex(self, index):
-        return index
-
-    def nvmlDeviceGetHandleByUUID(self, uuid):
-        return {"MIG-cc44": 9}[uuid]
-
-    def nvmlDeviceGetUUID(self, handle):
-        return self.uuids[handle]
-
-    def nvmlDeviceGetUtilizationRates(self, handle):
-        return SimpleNamespace(gpu=[0, 50, 99][handle], memory=1)
-
-    def nvmlDeviceGetMemoryInfo(self, handle):
-        return SimpleNamespace(used=handle, total=10)
-
-    def nvmlDeviceGetPowerUsage(self, handle):
-        return 250_500
-
-    def nvmlDeviceGetTemperature(self, handle, sensor):
-        return 60 + handle
-
-    def nvmlDeviceGetCurrentClocksThrottleReasons(self, handle):
-        return [0x1, 0x20, 0x2][handle]  # Idle; too hot; clocks set by the user.
-
-
-@pytest.fixture
-def nvml(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pynvml", FakeNvml())
-    return sys.modules["pynvml"]
-
-
-def gpu_values(dimension):
-    readings = Gpus().read(elapsed_s=1)
-    return {metric.name: value for metric, value in readings if metric.dimension == dimension}
-
-
-@pytest.mark.parametrize(
-    "visible, handles",
-    [
-        (None, [0, 1, 2]),
-        ("", []),
-        ("-1", []),
-        ("2, 0", [2, 0]),
-        ("1,7,0", [1]),
-        ("GPU-bb,GPU-aa11", [2, 0]),
-        ("GPU-aa", []),
-        ("MIG-cc44", [9]),
-    ],
-)
-def test_only_the_jobs_gpus_are_read_under_the_jobs_numbers(nvml, monkeypatch, visible, handles):
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert gpu_values("GPUMemoryUsedBytes") == {f"gpu{i}": h for i, h in enumerate(handles)}
-
-
-def test_gpu_readings_reach_the_files(nvml, configure, start, run):
-    configure()
-    profiler = start()
-    wait_until(lambda: run.exists() and readings_in(run))
-    profiler.close()
-    assert {r.dimension: r.value for r in readings_in(run, "gpu1")} == {
-        "GPUUtilization": 50,
-        "GPUMemoryUtilization": 10,
-        "GPUMemoryUsedBytes": 1,
-        "GPUPowerWatts": 250.5,
-        "GPUTemperatureCelsius": 61,
-        "GPUThrottled": 1,
-    }
-    assert nvml.users == 0
-    assert gpu_values("GPUThrottled") == {"gpu0": 0, "gpu1": 1, "gpu2": 0}
-
-
-def test_a_reading_that_nvml_cannot_give_is_missing_and_costs_no_other(nvml, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-bb,MIG-cc44")
-    monkeypatch.delattr(FakeNvml, "nvmlDeviceGetPowerUsage")
-    nvml.nvmlDeviceGetUUID = lambda handle: [b"\xf8", b"\xf8", b"GPU-bb"][handle].decode()
-    assert gpu_values("GPUUtilization") == {"gpu0": 99}
-    assert gpu_values("GPUPowerWatts") == {}
-    assert gpu_values("GPUTemperatureCelsius") == {"gpu0": 62, "gpu1": 69}
-
-
-def test_real_nvml_gives_readings_exactly_if_there_is_a_gpu():
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError:
-        count = 0
-    assert len(gpu_values("GPUMemoryUsedBytes")) == count

@@ -1,4 +1,6 @@
+import base64
 import json
+import re
 import socket
 import threading
 
@@ -9,9 +11,10 @@ from hypothesis import strategies as st
 
 from smdebug_lite.exceptions import RuleEvaluationConditionMet, SMDebugValueError
 from smdebug_lite.rules import SMS, Email, Rule, RuleSpec, StopTraining, Webhook, actions, check
+from smdebug_lite.rules.findings import Finding, Status
 from smdebug_lite.trials import create_trial
 from tests.rules.jobs import one, record
-from tests.rules.servers import TOPIC, serving
+from tests.rules.servers import serving
 
 RULE = "ExplodingTensor"
 
@@ -66,29 +69,53 @@ def test_failing_actions_are_reported_and_stop_nothing(spoilt, server, warned, m
     assert (finding.status, other.status) == ("IssuesFound", "NoIssuesFound")
 
 
+def test_a_webhook_with_a_password_an_accent_and_a_token_from_a_file(spoilt, server):
+    url = server.url.replace("//", "//ana:p%40ss@") + "/café?a=%20&b"
+    assert one(spoilt, RULE, actions=Webhook(url, {"X-Key": "k\n"})).actions[0]["ok"]
+    ((headers, _),) = server.posts
+    assert base64.b64decode(headers["Authorization"].removeprefix("Basic ")) == b"ana:p@ss"
+    assert (headers["X-Key"], server.paths) == ("k", ["/caf%C3%A9?a=%20&b"])
+    for wrong in ({"url": f"{server.url}x/secret"}, {"url": url, "headers": {"K": "secret\nx"}}):
+        with pytest.raises(SMDebugValueError, match="must be") as caught:
+            Webhook(**wrong)
+        assert "secret" not in str(caught.value)
+
+
 def test_sms(spoilt, server):
     assert one(spoilt, RULE, actions=SMS("+15555550100")).actions[0]["ok"]
-    (call,) = server.sns
-    assert (call["Action"], call["PhoneNumber"]) == ("Publish", "+15555550100")
-    assert f"{RULE}: IssuesFound at step 1 in gradient/w" in call["Message"]
+    ((number, text),) = server.sns.sms_messages.values()
+    assert number == "+15555550100" and f"{RULE}: IssuesFound at step 1 in gradient/w" in text
 
 
-def test_an_email_counts_as_sent_only_once_the_address_has_confirmed(spoilt, server):
+def test_an_email_counts_as_sent_only_while_the_address_has_confirmed(spoilt, server):
     address = "first.last@example.com"
     (outcome,) = one(spoilt, RULE, actions=Email(address)).actions
     assert not outcome["ok"] and "not confirmed" in outcome["detail"]
-    server.subscribers[address] = f"{TOPIC}:1"
+    (subscription,), (topic,) = server.sns.subscriptions.values(), server.sns.topics.values()
+    assert (topic.name, subscription.protocol) == ("SMDebugRules", "email")
+
+    subscription.arn = f"{topic.arn}:1"
     finding = one(spoilt, RULE, actions=Email(address))
-    (subscription,) = (call for call in server.sns if call["Action"] == "Subscribe")
-    mail = server.sns[-1]
-    assert finding.actions[0]["ok"] and (subscription["Protocol"], mail["TopicArn"]) == (
-        "email",
-        TOPIC,
-    )
-    assert finding.advice in mail["Message"] and mail["Subject"] == finding.headline()
-    policy = json.loads(subscription["Attributes.entry.1.value"])
-    recipient = mail["MessageAttributes.entry.1.Value.StringValue"]
-    assert policy == {mail["MessageAttributes.entry.1.Name"]: [recipient]}
+    _, message, subject, attributes, _ = topic.sent_notifications[-1]
+    assert finding.actions[0]["ok"] and finding.advice in message and subject == finding.headline()
+    policy = json.loads(subscription.attributes["FilterPolicy"])
+    assert policy == {name: [own["Value"]] for name, own in attributes.items()} != {}
+
+    subscription.arn = "Deleted"
+    subscription.protocol = "ended"  # Else moto would hand out the old subscription again.
+    one(spoilt, RULE, actions=Email(address))
+    assert [s.arn for s in server.sns.subscriptions.values()] == ["Deleted", "PendingConfirmation"]
+
+
+def test_any_finding_fits_into_what_sns_takes(server):
+    finding = Finding("R", Status.ISSUES_FOUND, "💥" * 300_000, "", 1, where="é\n" * 100)
+    SMS("+1555").run(finding, "runs/not-utf8-\udcff")
+    with pytest.raises(RuntimeError, match="not confirmed"):
+        Email("ana@example.com").run(finding, "runs/not-utf8-\udcff")
+    ((_, text),), (topic,) = server.sns.sms_messages.values(), server.sns.topics.values()
+    ((_, message, subject, _, _),) = topic.sent_notifications
+    assert re.fullmatch("[ -~]{1,99}", subject) and len(text.encode("utf-16-le")) <= 2 * 630
+    assert len(message.encode()) < 256 * 1024 and message.endswith("runs/not-utf8-?\n")
 
 
 def test_invoke_runs_the_actions_of_action_str_once(spoilt, server):
@@ -100,7 +127,7 @@ def test_invoke_runs_the_actions_of_action_str_once(spoilt, server):
     for step in (0, 1):
         with pytest.raises(RuleEvaluationConditionMet):
             rule.invoke(step)
-    assert [call["PhoneNumber"] for call in server.sns] == ["+1555"]
+    assert [number for number, _ in server.sns.sms_messages.values()] == ["+1555"]
 
 
 def test_a_finished_run_gets_no_stop_request(spoilt):
