@@ -11,8 +11,8 @@ NAN = math.nan
 # The tables.
 STEPS, EVALUATION, PARAMETERS, ACTIVATIONS = "steps", "evaluation", "parameters", "activations"
 
-# Columns that only a job of several processes has. docs/distributed.md explains them.
-FINGERPRINT, COMMUNICATION = "fingerprint", "communication_seconds"
+# A column of parameters that only a job of several processes has: a checksum of a weight's bits.
+FINGERPRINT = "fingerprint"
 # Where parameters are sharded, a worker writes these in place of the columns that they are named
 # by. The squares of all workers' parts add up to that of the whole's norm.
 PART_OF = {
@@ -30,7 +30,7 @@ class StepVitals(NamedTuple):
     learning_rate: float = NAN
     # Before clipping, and unscaled. Infinite if any gradient is not finite.
     gradient_norm: float = NAN
-    # From the end of the previous update to the end of this one. The next seven add up to it.
+    # From the end of the previous update to the end of this one. The phases add up to it.
     step_seconds: float = NAN
     data_seconds: float = NAN
     forward_seconds: float = NAN
@@ -44,6 +44,8 @@ class StepVitals(NamedTuple):
     optimizer: float = 0  # Which one made the update, numbered in the order of their first.
     skipped: float = 0  # The loss scaler rejected the update.
     stale_gradients: float = 0  # The previous update's gradients were never cleared.
+    # Waiting for other ranks. It is taken out of the phases above, and is part of the step's time.
+    communication_seconds: float = NAN
 
 
 class ParameterVitals(NamedTuple):
@@ -81,11 +83,18 @@ class Layout:
     sizes: tuple[int, ...] = ()  # Each parameter's number of elements.
     # Which block of each parameter this worker holds, as in "4:8,0:3"; empty for the whole.
     shards: tuple[str, ...] = ()
-    parts: int = 1  # How many workers' parts make up a norm.
+    # How many workers' parts make up a norm, and the lowest rank among them.
+    parts: int = 1
+    group: int = 0
 
 
 STEP_LAYOUT = Layout(STEPS, StepVitals._fields)
 EVALUATION_LAYOUT = Layout(EVALUATION, ("loss",))
+
+
+def columns_of_parts(columns: tuple[str, ...]) -> tuple[str, ...]:
+    """What these columns are called on a worker that holds shards."""
+    return tuple(PART_OF.get(column, column) for column in columns)
 
 
 @dataclass
@@ -93,9 +102,9 @@ class Incident:
     """Something that the recorder looked into as it happened.
 
     `kind` is non_finite, spike, slowdown, stall, out_of_memory or crash. `step` is the training
-    step. `phase` is batch, forward, loss, backward, optimizer or unknown, and for a stall or an
-    error also data, inference or other. `saved` names the tensors that were captured, which lie at
-    the global step `saved_at`.
+    step. `phase` is batch, forward, loss, backward, communication, optimizer or unknown, and for a
+    stall or an error also data, inference or other. `saved` names the tensors that were captured,
+    which lie at the global step `saved_at`.
     """
 
     kind: str

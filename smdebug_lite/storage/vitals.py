@@ -109,7 +109,8 @@ class VitalsReader:
                 names = (tuple(map(str, head[part])) for part in ("columns", "layers", "kinds"))
                 columns, layers, kinds = names
                 sizes = tuple(map(int, head["sizes"]))
-                sharing = tuple(map(str, head.get("shards", ()))), int(head.get("parts", 1))
+                shards = tuple(map(str, head.get("shards", ())))
+                sharing = shards, int(head.get("parts", 1)), int(head.get("group", 0))
                 layout = Layout(str(head["table"]), columns, layers, kinds, sizes, *sharing)
                 self._layouts[key, head["layout"]] = layout
             layout = self._layouts[key, head["layout"]]

@@ -11,10 +11,11 @@ import torch
 from smdebug_lite.capture.flight.flight import BETWEEN_STEPS, Flight
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS
 
-# The first seven are in the order of the vitals' columns. GAP is the time after a backward pass or
+# The first eight are in the order of the vitals' columns. GAP is the time after a backward pass or
 # an update: a wait for data if a model's call ends it, and else OTHER.
-DATA, FORWARD, BACKWARD, OPTIMIZER, INFERENCE, OTHER, RECORDER, GAP = range(8)
-_NAMES = ("data", "forward", "backward", "optimizer", "inference", "other", "other", BETWEEN_STEPS)
+DATA, FORWARD, BACKWARD, OPTIMIZER, INFERENCE, OTHER, RECORDER, COMMUNICATION, GAP = range(9)
+_OWN_PHASES = ("data", "forward", "backward", "optimizer", "inference", "other", "other")
+_NAMES = (*_OWN_PHASES, "communication", BETWEEN_STEPS)
 
 # Past this many events in a step, as in a long evaluation, the host's clock is used.
 _MAX_EVENTS = 2000
@@ -24,7 +25,7 @@ _MAX_EVENTS = 2000
 class Times:
     """The phases of a stretch of the job."""
 
-    host_ns: list[int] = field(default_factory=([0] * 7).copy)
+    host_ns: list[int] = field(default_factory=([0] * 8).copy)
     loader_ns: int = 0
     # Each phase with the events at its start and end.
     events: list[tuple[int, Any, Any]] = field(default_factory=list)
@@ -44,7 +45,7 @@ class Times:
         seconds = [ns * 1e-9 for ns in self.host_ns]
         if 0 < len(self.events) < _MAX_EVENTS:
             self.events[-1][2].synchronize()
-            seconds = [0.0] * 7
+            seconds = [0.0] * 8
             for phase, start, end in self.events:
                 seconds[phase] += start.elapsed_time(end) / 1e3
         if self.loader_ns:  # Then the wait for data is known, and the rest of a gap is not that.
@@ -62,7 +63,8 @@ class PhaseClock:
         self.device: torch.device | None = None  # Set to a GPU, to time that.
         self.times = Times()
         self._flight = flight
-        self._since = 0
+        self._since = self._waited_ns = 0
+        self._wait = BETWEEN_STEPS, 0  # The phase that a wait interrupts, and its start.
         self._event: Any = None
 
     def pause(self, for_call: bool = False) -> tuple[int, int]:
@@ -70,7 +72,8 @@ class PhaseClock:
         now, since = perf_counter_ns(), self._since
         phase = (DATA if for_call else OTHER) if self.phase == GAP else self.phase
         if since:
-            self.times.host_ns[phase] += now - since
+            self.times.host_ns[phase] += now - since - self._waited_ns
+        self._waited_ns = 0
         if self.device is not None:
             self._mark(phase)
         self.phase, self._since = RECORDER, now
@@ -99,6 +102,27 @@ class PhaseClock:
         """The batch has come."""
         self.times.loader_ns += perf_counter_ns() - start_ns
         self._flight.phase = before
+        self._flight.beats += 1
+
+    def wait_begins(self) -> None:
+        """The job starts to wait for other ranks."""
+        if self.device is not None:
+            self._mark(OTHER if self.phase == GAP else self.phase)
+        self._wait = self._flight.phase, perf_counter_ns()
+        self._flight.phase = _NAMES[COMMUNICATION]
+        self._flight.beats += 1
+
+    def wait_ends(self, failed: bool) -> None:
+        """If the collective has failed, the crash that follows is filed under communication."""
+        if self.device is not None:
+            self._mark(COMMUNICATION)
+        before, start_ns = self._wait
+        if self._since:
+            waited_ns = perf_counter_ns() - start_ns
+            self._waited_ns += waited_ns
+            self.times.host_ns[COMMUNICATION] += waited_ns
+        if not failed:
+            self._flight.phase = before
         self._flight.beats += 1
 
     def take(self) -> Times:

@@ -227,14 +227,14 @@ class Measuring:
     def _write(self, record: StepRecord) -> None:
         flight, at, time_us = self._flight, record.at, record.time_us
         loss, norm = record.loss(), record.gradient_norm()
-        seconds = record.times.seconds() if record.times else [math.nan] * 7
+        seconds = record.times.seconds() if record.times else [math.nan] * 8
         number = record.optimizer or 0
         rate, skipped, stale = record.learning_rate, record.skipped, record.stale.get(number, 0)
         if self._reader.ever_late:
             rate, skipped, stale = value_of(rate), value_of(skipped), value_of(stale)
         head = loss, bool(record.losses), rate, norm, sum(seconds)
         vitals = tuple.__new__(
-            StepVitals, (*head, *seconds, *record.memory, number, skipped, stale)
+            StepVitals, (*head, *seconds[:7], *record.memory, number, skipped, stale, seconds[7])
         )
         if record.update and record.layout is self.inventory.layout:
             norms = record.norms.by_place() if record.norms else {}

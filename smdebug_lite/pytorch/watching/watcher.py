@@ -23,6 +23,7 @@ from smdebug_lite.pytorch.collection import Collection
 from smdebug_lite.pytorch.hook import Hook
 from smdebug_lite.pytorch.internals import in_reentrant_checkpoint
 from smdebug_lite.pytorch.models import OUTPUT
+from smdebug_lite.pytorch.profiling_waits import Waits
 from smdebug_lite.pytorch.watching import clock
 from smdebug_lite.pytorch.watching.entries import BYSTANDER, Entries, Entry
 from smdebug_lite.pytorch.watching.evaluation import LossListener
@@ -86,7 +87,8 @@ class Watcher(Watching, Hook):
         self._updates.watch_scaler(self, True)
         after_update = register_optimizer_step_post_hook(contained(self._update_ended, faults))
         self._parts = [self._entries, self._scaled, self._loader, backward, after_update]
-        self._parts.append(self._measuring)
+        self._waits = Waits(self._profiler, faults, self._clock)
+        self._parts += [self._waits, self._measuring]
 
     def _detach(self) -> None:
         try:
@@ -247,11 +249,13 @@ class Watcher(Watching, Hook):
             self._measuring.backward_begins(record, loss, scale, afresh)
         if record.passes == _PASSES_WITHOUT_UPDATE and self._flight and not self._flight.steps_seen:
             self._faults.notice("no step", f"No training step is seen. {self._no_step_advice}")
+        self._waits.backward_begins(roots)
         self._clock.resume(clock.BACKWARD)
 
     def _backward_ended(self, error: BaseException | None) -> None:
         if not self._is_mine() or not (record := self._measuring.record):
             return
+        self._waits.backward_ended(error is not None)
         if error and self._flight:
             self._flight.note_error(error)
             return
