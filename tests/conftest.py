@@ -1,5 +1,6 @@
 import logging
 import os
+import socket
 import tarfile
 import threading
 from pathlib import Path
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 from smdebug_lite.capture import lifetime
 from smdebug_lite.core import environment
+from tests.aws import aws_variables
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
@@ -19,9 +21,21 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
+@pytest.fixture(scope="session")
+def closed_port():
+    """A port of our own, on which nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
-    """No setting of the developer's own reaches a test."""
+def clean_environment(monkeypatch, closed_port):
+    """No setting of the developer's own reaches a test, and no test reaches AWS."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in aws_variables(closed_port).items():
+        monkeypatch.setenv(name, value)
     for name, variable in vars(environment).items():
         if name.isupper() and not name.startswith("DEFAULT_"):
             monkeypatch.delenv(variable, raising=False)

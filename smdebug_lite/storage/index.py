@@ -51,6 +51,8 @@ class StepIndex:
     mirrors: list[str] = field(default_factory=list)
     # The step was not due, and has a file only for its mirrors.
     mirrors_only: bool = False
+    # Tensors that hold the job's data and were captured unasked. They are uploaded on request only.
+    private: list[str] = field(default_factory=list)
     # Facts about the step, such as "gradient_overflow".
     marks: list[str] = field(default_factory=list)
 
@@ -63,6 +65,7 @@ class StepIndex:
             "time_us": self.time_us,
             "mirrors": self.mirrors,
             "mirrors_only": self.mirrors_only,
+            "private": self.private,
             "marks": self.marks,
         }
         meta.update((key, value) for key, value in optional.items() if value)
@@ -114,10 +117,11 @@ class StepIndex:
                 index.shards[entry["tensorname"]] = _shard(entry)
             index.mirrors = list(meta.get("mirrors", ()))
             index.mirrors_only = bool(meta.get("mirrors_only"))
+            index.private = list(meta.get("private", ()))
             index.marks = list(meta.get("marks", ()))
             # Joining raises TypeError unless every name is a string.
             "".join((*index.records, *index.shapes, *index.pieces, *index.shards))
-            "".join((*index.mirrors, *index.marks))
+            "".join((*index.mirrors, *index.private, *index.marks))
             _check_inside_run(index.event_file)
         except (
             ValueError,

@@ -13,6 +13,7 @@ COLLECTIONS = COLLECTIONS_FOLDER
 EVENTS = "events"
 INDEX = "index"
 SERIES = "series"
+SUMMARY = "summary"
 ATTEMPTS = "attempts"
 TENSORBOARD = "tensorboard"
 
@@ -22,6 +23,7 @@ GROWING = ".tmp"
 _INDEX_NAME = re.compile(r"(\d{12,18})_(.+)\.json")
 _COLLECTIONS_NAME = re.compile(r"([^.].*)_collections\.json")
 _ATTEMPT_NAME = re.compile(r"(\d{6})_(.+)\.json")
+_SUMMARY_NAME = re.compile(r"(\d{6})_(.+)\.summary")
 _SERIES_NAME = re.compile(r"(\d{6})_\d{6}_(.+)\.series")
 
 
@@ -45,6 +47,11 @@ def attempt_file(attempt: int, worker: str) -> str:
     return f"{ATTEMPTS}/{attempt:06}_{worker}.json"
 
 
+def summary_file(attempt: int, worker: str) -> str:
+    """The file that sums up one worker's index files of one start of the job."""
+    return f"{SUMMARY}/{attempt:06}_{worker}.summary"
+
+
 def series_file(attempt: int, segment: int, worker: str) -> str:
     """A segment of one worker's scalars. Names sort in the order of writing."""
     return f"{SERIES}/{attempt:06}_{segment:06}_{worker}.series"
@@ -58,6 +65,11 @@ def parse_index_name(name: str) -> tuple[int, str] | None:
 def parse_attempt_name(name: str) -> tuple[int, str] | None:
     """The attempt and worker in an attempt file's name; None for any other file."""
     return _numbered(_ATTEMPT_NAME, name)
+
+
+def parse_summary_name(name: str) -> tuple[int, str] | None:
+    """The attempt and worker in a summary's name; None for any other file."""
+    return _numbered(_SUMMARY_NAME, name)
 
 
 def parse_series_name(name: str) -> tuple[int, str] | None:

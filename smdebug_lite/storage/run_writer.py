@@ -24,6 +24,7 @@ from smdebug_lite.storage.run_folder import end_attempt
 from smdebug_lite.storage.series import SeriesWriter
 from smdebug_lite.storage.step_file import StepFile
 from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.summary import SummaryWriter
 
 _PENDING_SCALARS = 10_000
 _ATTEMPT_SECONDS = 5.0
@@ -47,6 +48,7 @@ class RunWriter:
         self._store, self._attempt, self._exports, self._faults = store, attempt, exports, faults
         self._on_progress = on_progress
         self._series = SeriesWriter(store, attempt.number, attempt.worker)
+        self._summary = SummaryWriter(store, attempt.number, attempt.worker)
         self._unmirrored: dict[str, Scalar] = {}
         self._collections = CollectionsFile(store, attempt.worker)
         # For each Keep seen: whether it wants the raw value and nothing else.
@@ -113,8 +115,9 @@ class RunWriter:
         file.index.marks = marks
         try:
             self._collections.flush()
-            if file.publish() and not file.index.mirrors_only:
-                self.steps_written += 1
+            if encoded := file.publish():
+                self.steps_written += not file.index.mirrors_only
+                self._summary.add(file.index, encoded)
         except OSError as error:
             self._give_up(file, error)
 
@@ -137,6 +140,7 @@ class RunWriter:
     def close(self, num_workers: int) -> None:
         """Write what is left, and then that the run has ended."""
         self._flush_buffers()
+        self._summary.close(self._series.names)
         self._attempt.faults = dict(self._faults.counts)
         end_attempt(self._store, self._attempt, num_workers)
 

@@ -19,9 +19,9 @@ from smdebug_lite.core.records import Scalar
 from smdebug_lite.exceptions import DamagedRecord, SMDebugValueError
 from smdebug_lite.storage import layout, tfrecord
 from smdebug_lite.storage.events import DTYPE_CODES
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import LocalStore, Store
 
-SEGMENT_BYTES = 8 << 20
+SEGMENT_BYTES = LocalStore.segment_bytes
 
 _BLOCK_START = b'{"name": '
 _MODE_NUMBERS = bytes(mode.value for mode in ModeKeys)
@@ -51,6 +51,7 @@ class SeriesWriter:
         self._segment_bytes = 0
         self._blocks: dict[str, list[tuple[np.dtype, list[Any]]]] = defaultdict(list)
         self.pending = 0
+        self.names: set[str] = set()  # Of the series that have a value on disk.
 
     def add(self, scalar: Scalar) -> None:
         """Hold a value until the next `flush`. One that no row can hold is refused here, alone."""
@@ -79,17 +80,19 @@ class SeriesWriter:
             for name, blocks in self._blocks.items()
             for dtype, rows in blocks
         )
+        names = list(self._blocks)
         self._blocks.clear()
         self.pending = 0
-        if self._segment_bytes >= SEGMENT_BYTES:
+        if self._segment_bytes >= self._store.segment_bytes:
             self._segment, self._segment_bytes = self._segment + 1, 0
         key = layout.series_file(self._attempt, self._segment, self._worker)
         try:
             self._store.append(key, (data,))
             self._segment_bytes += len(data)
+            self.names.update(names)
         except OSError:
             if self._store.exists(key):  # A torn record would hide whatever came after it.
-                self._segment_bytes = SEGMENT_BYTES
+                self._segment_bytes = self._store.segment_bytes
             raise
 
 
@@ -104,7 +107,7 @@ class Block(NamedTuple):
 class SeriesReader:
     """Follows a run's segments. `on_damage` gets a file's key and what is wrong with it."""
 
-    def __init__(self, store: LocalStore, on_damage: Callable[[str, str], None]) -> None:
+    def __init__(self, store: Store, on_damage: Callable[[str, str], None]) -> None:
         self._store = store
         self._on_damage = on_damage
         self._read_up_to: dict[str, int] = {}

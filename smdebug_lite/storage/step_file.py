@@ -77,16 +77,17 @@ class StepFile:
         if self._buffer:
             self._add_parts(())
 
-    def publish(self) -> bool:
-        """Make the step visible to readers, and say whether it held anything."""
+    def publish(self) -> bytes:
+        """Make the step visible to readers, and return its index; nothing if it held nothing."""
         self.flush()
         if self._size:
             self._store.publish(self.key)
             self.index.event_file = self.key
         if not (self.index.records or self.index.shapes or self.index.pieces or self.index.shards):
-            return False
-        self._store.put(layout.index_file(self.index.at.step, self._worker), self.index.encode())
-        return True
+            return b""
+        encoded = self.index.encode()
+        self._store.put(layout.index_file(self.index.at.step, self._worker), encoded)
+        return encoded
 
     def discard(self) -> None:
         """Give the step up, and free the disk space that it took."""

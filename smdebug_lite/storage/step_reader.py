@@ -8,6 +8,7 @@ out like the last one of its name has its content taken from the same place, wit
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,13 +21,16 @@ from smdebug_lite.storage.events import SMALL_BYTES, decode_event, decode_tensor
 from smdebug_lite.storage.index import Extent
 from smdebug_lite.storage.proto import field
 from smdebug_lite.storage.step_file import piece_name
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import Store
 
 KEPT_BYTES = 32 << 20
 _KEPT_FILE_BYTES = 4 << 20
 _FIRST_READS = 4
 _BYTES_PER_READ = 32 << 10  # Reading this much more costs about as much as one more read.
+_BYTES_PER_REQUEST = 256 << 10
 
+_MAX_RECORD_BYTES = 1 << 31  # Protobuf's limit.
+_KEEPING = threading.Lock()  # A remote store reads several files at once.
 _ALIGNMENT = 64
 _FOOTER = tfrecord.SMDEBUG_FOOTER.to_bytes(tfrecord.FOOTER_BYTES, "little")
 _PAYLOAD = slice(tfrecord.HEADER_BYTES, -tfrecord.FOOTER_BYTES)
@@ -47,7 +51,7 @@ class _Form(NamedTuple):
 class TensorReader:
     """Reads the tensors of one run. A DamagedRecord's text completes "... because "."""
 
-    def __init__(self, store: LocalStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._forms: dict[str, _Form] = {}
         self._kept: dict[str, bytes] = {}
@@ -120,19 +124,26 @@ class TensorReader:
         if reads < _FIRST_READS or reads.bit_count() > 1:  # Ask for the size at 4, 8, 16, ...
             return None
         size = self._store.size(key)
-        if size > min(reads * _BYTES_PER_READ, _KEPT_FILE_BYTES):
+        per_read = _BYTES_PER_REQUEST if self._store.remote else _BYTES_PER_READ
+        if size > min(reads * per_read, _KEPT_FILE_BYTES):
             return None
-        # The newest goes first: that suits a walk step by step, and one tensor by tensor too.
-        while self._kept and self._kept_bytes + size > KEPT_BYTES:
-            self._kept_bytes -= len(self._kept.popitem()[1])
-        del self._reads[key]
-        self._kept[key] = whole = self._store.read_range(key, 0, size)
-        self._kept_bytes += len(whole)
+        whole = self._store.read_range(key, 0, size)
+        with _KEEPING:
+            # The newest goes first: that suits a walk step by step, and one tensor by tensor too.
+            while self._kept and self._kept_bytes + size > KEPT_BYTES:
+                self._kept_bytes -= len(self._kept.popitem()[1])
+            self._reads.pop(key, None)
+            self._kept[key] = whole
+            self._kept_bytes += len(whole)
         return whole
 
     def _fetch_large(self, key: str, start: int, length: int) -> np.ndarray:
         # Checked first, so that a false length takes no memory.
-        if min(start, length) < 0 or start + length > self._store.size(key):
+        if (
+            start < 0
+            or not 0 <= length <= _MAX_RECORD_BYTES
+            or start + length > self._store.size(key)
+        ):
             raise DamagedRecord("it is cut off, or not where the index says")
         # Place the record so that the content of a sealed one, which ends just before the seal, is
         # aligned. The array that the caller gets is then a view of this buffer.

@@ -10,7 +10,7 @@ from itertools import islice
 
 from smdebug_lite.exceptions import SMDebugFileNotFoundError
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import LocalStore, Store, open_store
 
 _SIGNS_OF_A_RUN = (
     layout.RUN_FILE,
@@ -20,6 +20,8 @@ _SIGNS_OF_A_RUN = (
     layout.END_MARKER,
 )
 _PROFILER_FOLDERS = ("framework", "system")
+_ONLY_PROFILES = "it holds profiler data alone, which create_trial(path, profiler=True) opens."
+_NO_PROFILES = "it holds tensors, but no profiler data."
 _SEARCHED_FOLDERS = 500  # Keeps the error prompt in a home folder or on a network disk.
 _SHOWN = 3
 _ALIKE = 0.6
@@ -30,15 +32,29 @@ def _is_run(path: str) -> bool:
     return any(map(LocalStore(path).exists, _SIGNS_OF_A_RUN))
 
 
-def require_run(path: str, wait: float, profiler: bool = False) -> None:
-    """Return once `path` holds a run; raise if it still does not after `wait` seconds."""
+def require_run(store: Store, wait: float, profiler: bool = False) -> None:
+    """Return once `store` holds a run; raise if it still does not after `wait` seconds."""
     deadline = time.monotonic() + wait
-    while not (_is_profiled(path) if profiler else _is_run(path)):
+    while not any(map(store.exists, _PROFILER_FOLDERS if profiler else _SIGNS_OF_A_RUN)):
         if time.monotonic() >= deadline:
             later = "If its job has yet to start, create_trial(path, wait=60) waits for it."
             advice = f"Waited {wait:g} s for it." if wait else later
-            raise SMDebugFileNotFoundError(f"No run in {path}: {_explain(path)} {advice}")
-        time.sleep(0.05)
+            cause = _explain_remote(store) if store.remote else _explain(store.root)
+            raise SMDebugFileNotFoundError(f"No run in {store.root}: {cause} {advice}")
+        time.sleep(min(2, wait / 10) if store.remote else 0.05)
+
+
+def _explain_remote(store: Store) -> str:
+    if any(map(store.exists, _PROFILER_FOLDERS)):
+        return _ONLY_PROFILES
+    if any(map(store.exists, _SIGNS_OF_A_RUN)):
+        return _NO_PROFILES
+    if below := store.list("")[:_SHOWN]:
+        return f"it holds other things, such as {', '.join(below)}."
+    parent, _, _ = store.root.rpartition("/")
+    beside = open_store(parent).list("") if store.root.count("/") > 2 else []
+    alike = _most_alike(store.root, [f"{parent}/{name}" for name in beside], parent, _ALIKE)
+    return "nothing is stored there." + f" Closest: {alike}." * bool(alike)
 
 
 def _is_profiled(path: str) -> bool:
@@ -56,9 +72,9 @@ def _explain(path: str) -> str:
     else:
         cause = "it is a file, not a folder." if os.path.exists(path) else "no such folder."
     if _is_profiled(path):
-        return "it holds profiler data alone, which create_trial(path, profiler=True) opens."
+        return _ONLY_PROFILES
     if _is_run(path):
-        return "it holds tensors, but no profiler data."
+        return _NO_PROFILES
     if os.path.exists(path) and (around := next(filter(_is_run, _parents(path)), None)):
         return f"{cause} It lies inside the run {around}."
     folders = list(islice(_folders_below(existing), _SEARCHED_FOLDERS))

@@ -7,21 +7,15 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import Store
 
 # A file added within the same tick of the file system's clock leaves its folder's stamp as it was.
 _COARSEST_TICK_SECONDS = 2.0
 
-
-class IndexFile(NamedTuple):
-    """An index file, and what its name says."""
-
-    step: int
-    worker: str
-    key: str
+# An index file, by its step and its worker.
+IndexFile = tuple[int, str]
 
 
 @dataclass(slots=True)
@@ -35,7 +29,7 @@ class _Folder:
 class IndexWatcher:
     """Hands out each index file once."""
 
-    def __init__(self, store: LocalStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._folders: dict[str, _Folder] = {}
         self._found: list[IndexFile] = []
@@ -46,33 +40,41 @@ class IndexWatcher:
         Every worker is known to have passed the global step `complete_up_to`.
         """
         self._look(complete_up_to, everywhere=ended)
-        if not self._found:
-            return []
+        if ended or not self._found:
+            ready, self._found = self._found, []
+            return sorted(ready)
         reached: dict[str, int] = {}
-        for step, worker, _ in self._found:
+        for step, worker in self._found:
             reached[worker] = max(step, reached.get(worker, -1))
-        if not ended:
-            # A listing may miss a file that appears meanwhile, yet show a later one, and the first
-            # would pass for a skipped step. A second listing has all up to what the first showed.
-            self._look(complete_up_to, everywhere=False)
-        ready: list[IndexFile] = []
-        found, self._found = self._found, []
+        # A listing may miss a file that appears meanwhile, yet show a later one, and the first
+        # would pass for a skipped step. A second listing has all up to what the first showed.
+        self._look(complete_up_to, everywhere=False)
+        ready, found, self._found = [], self._found, []
         for file in found:
-            (ready if file.step <= reached.get(file.worker, -1) else self._found).append(file)
+            (ready if file[0] <= reached.get(file[1], -1) else self._found).append(file)
         return sorted(ready)
 
     def _look(self, complete_up_to: int, everywhere: bool) -> None:
         passed = layout.index_file(max(complete_up_to, 0), "").split("/")[1]
-        for name in filter(str.isdecimal, self._store.list(layout.INDEX)):
-            key = f"{layout.INDEX}/{name}"
-            folder = self._folders.get(name) or self._folders.setdefault(name, _Folder())
-            stamp, now = self._store.stamp(key), time.monotonic()
-            if stamp != folder.stamp:
-                folder.stamp, folder.stamp_seen = stamp, now
-            elif (folder.settled or name < passed) and not everywhere:
-                continue
-            folder.settled = now - folder.stamp_seen > _COARSEST_TICK_SECONDS
-            for file_name in self._store.names(key) - folder.names:
-                folder.names.add(file_name)
-                if parsed := layout.parse_index_name(file_name):
-                    self._found.append(IndexFile(*parsed, f"{key}/{file_name}"))
+        folders = filter(str.isdecimal, self._store.list(layout.INDEX))
+        due = [name for name in folders if self._is_due(name, name < passed) or everywhere]
+        listings = self._store.each(self._store.names, (f"{layout.INDEX}/{name}" for name in due))
+        for name, listing in zip(due, listings, strict=True):
+            new = listing - self._folders[name].names
+            self._folders[name].names |= new
+            files = filter(None, map(layout.parse_index_name, new))
+            self._found += (file for file in files if file[0] // 1000 == int(name))
+
+    def _is_due(self, name: str, passed: bool) -> bool:
+        """Whether a folder may hold new files. `passed` says that every worker is done with it."""
+        known = name in self._folders
+        folder = self._folders[name] if known else self._folders.setdefault(name, _Folder())
+        if self._store.remote:  # There, a folder has no stamp.
+            return not (known and passed)
+        stamp, now = self._store.stamp(f"{layout.INDEX}/{name}"), time.monotonic()
+        if stamp != folder.stamp:
+            folder.stamp, folder.stamp_seen = stamp, now
+        elif folder.settled or passed:
+            return False
+        folder.settled = now - folder.stamp_seen > _COARSEST_TICK_SECONDS
+        return True

@@ -10,7 +10,7 @@ from smdebug_lite.core.collection_manager import CollectionManager
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import Store
 
 # Looking for the job's processes costs more than all the rest of a refresh.
 _LOOK_FOR_PROCESSES_SECONDS = 0.25
@@ -22,7 +22,7 @@ _LATE_WORKER_SECONDS = 30
 class Job:
     """Follows the small files of a run. `on_damage` gets a file's key and what is wrong with it."""
 
-    def __init__(self, store: LocalStore, on_damage: Callable[[str, str], None]) -> None:
+    def __init__(self, store: Store, on_damage: Callable[[str, str], None]) -> None:
         self.collections: dict[str, Collection] = {}
         self.workers: list[str] = []  # Those that have a collections file.
         self.num_workers = 1
@@ -33,21 +33,25 @@ class Job:
 
     def refresh(self) -> None:
         """Read the collections files that are new or have changed."""
-        changed = False
-        for name in self._store.list(layout.COLLECTIONS):
+        store, changed = self._store, {}
+        for name in store.list(layout.COLLECTIONS):
             if worker := layout.parse_collections_name(name):
-                key = layout.collections_file(worker)
-                stamp = self._store.stamp(key)
+                stamp = store.stamp(layout.collections_file(worker))
                 if worker not in self._files or self._files[worker][0] != stamp:
-                    self._files[worker], changed = (stamp, self._parse(key)), True
+                    changed[worker] = stamp
         if changed:
+            managers = list(store.each(self._parse, map(layout.collections_file, changed)))
+            self._files.update(
+                zip(changed, zip(changed.values(), managers, strict=True), strict=True)
+            )
             self._merge()
 
     def has_ended(self, look_now: bool) -> bool:
         """Whether the job has closed its run, or all its processes are known to be gone."""
         if self._store.exists(layout.END_MARKER):
             return True
-        if not look_now and time.monotonic() < self._next_look:
+        # A job's death may be seen before its last files are uploaded.
+        if self._store.remote or (not look_now and time.monotonic() < self._next_look):
             return False
         self._next_look = time.monotonic() + _LOOK_FOR_PROCESSES_SECONDS
         latest = {str(attempt.worker): attempt for attempt in read_attempts(self._store)}.values()

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from smdebug_lite.core.values import to_float
-from smdebug_lite.storage.store import local_path
+from smdebug_lite.storage.store import location, open_store
 from smdebug_lite.trials.finding import require_run
 from smdebug_lite.trials.trial import LocalTrial, StepRange
 
@@ -52,16 +52,16 @@ def create_trial(
     *,
     wait: float = 0,
 ) -> LocalTrial | ProfilerTrial:
-    """Open the run in the folder `path`: its tensors or, with `profiler`, its profiler data.
+    """Open the run in a folder or in S3: its tensors or, with `profiler`, its profiler data.
 
     `name` defaults to the folder's. `range_steps=(start, end)` keeps the global steps from `start`
     up to, and not including, `end`. `wait` is how many seconds to wait for a job that has yet to
     make the folder. `output_dir` and `cache` are accepted as in smdebug, and change nothing.
     """
-    folder = local_path("path", path)
+    folder = location("path", path)
     name = name or os.path.basename(folder)
     if wait := to_float("wait", wait):
-        require_run(folder, wait, profiler)
+        require_run(open_store(folder), wait, profiler)
     if profiler:
         from smdebug_lite.profiler.trial import ProfilerTrial
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+import time
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
+from itertools import starmap
 
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
@@ -23,67 +26,85 @@ from smdebug_lite.storage.index import check_format
 from smdebug_lite.storage.run_folder import read_format_version
 from smdebug_lite.storage.series import SeriesReader
 from smdebug_lite.storage.step_reader import TensorReader
-from smdebug_lite.storage.store import LocalStore
-from smdebug_lite.trials.index_watcher import IndexWatcher
+from smdebug_lite.storage.store import Store
+from smdebug_lite.trials.index_watcher import IndexFile, IndexWatcher
 from smdebug_lite.trials.job import Job
 from smdebug_lite.trials.scalars import Series
-from smdebug_lite.trials.steps import StepState, StepTable, with_worker
+from smdebug_lite.trials.steps import Part, StepState, StepTable, with_worker
+from smdebug_lite.trials.summaries import Summaries, attempts_of
 from smdebug_lite.trials.vitals import VitalsFollower
 
 NO_END = sys.maxsize
+
+# Each look at a remote run is several paid requests, and its job uploads no more often.
+REMOTE_LOOK_SECONDS = 2.0
 
 
 class Run:
     """Follows a run's files. Only the global steps in `kept` are taken in."""
 
-    def __init__(self, store: LocalStore, kept: range) -> None:
+    def __init__(self, store: Store, kept: range) -> None:
         self.store = store
         self.following = True
         self.ended = False
         self.job = Job(store, self._warn_of_damage)
         self.table = StepTable()
-        self.scalars: dict[str, dict[str, Series]] = {}  # By name, then by worker in sort order.
         self.reader = TensorReader(store)
         self.vitals = VitalsFollower(store, self._warn_of_damage)  # Reads only when asked.
         self.complete_up_to = -1  # No worker will write a global step up to this one any more.
         self._kept = kept
         self._reached: dict[str, int] = {}  # Each worker's last global step with an index file.
         self._damaged: dict[str, str] = {}
+        self._scalars: dict[str, dict[str, Series]] = {}
+        # A finished run's, whose series are not read until one is asked for.
+        self._unread: Summaries | None = None
+        self._unlisted: set[tuple[int, str]] | None = None  # Its attempts, if nothing was listed.
+        self._looked_at = 0.0
         self._scalar_steps: dict[tuple[str, ModeKeys], tuple[list[int], list[int]]] = {}
         self._refusal: SMDebugNotImplementedError | None = None
         self._indexes = IndexWatcher(store)
+        self._waiting: deque[IndexFile] = deque()
         self._series = SeriesReader(store, self._warn_of_damage)
         version = read_format_version(store)
         check_format(version)
-        self.refresh()
+        self._take_in(self.job.has_ended(True), Summaries(store, self._warn_of_damage))
         self._check_collections(strictly=version == 0)
+
+    @property
+    def scalars(self) -> dict[str, dict[str, Series]]:
+        """By name, then by worker in sort order."""
+        if self._unread:
+            self._take_in_scalars()
+        return self._scalars
+
+    def series_of(self, name: str) -> dict[str, Series]:
+        """Each worker's series of this name. For a tensor's name, no series need be read."""
+        if self._unread and name not in self._unread.series:
+            return {}
+        return self.scalars.get(name, {})
+
+    def is_fresh(self) -> bool:
+        """Whether the run is remote, and was looked at too recently for another look to pay."""
+        return self.store.remote and time.monotonic() < self._looked_at + REMOTE_LOOK_SECONDS
 
     def maybe_refresh(self) -> None:
         """Take in new files, unless the job has ended or following is switched off."""
-        if self.following and not self.ended:
+        if self.following and not self.ended and not self.is_fresh():
             self.refresh(thoroughly=False)
 
     def refresh(self, thoroughly: bool = True) -> None:
         """Take in new files. `thoroughly` also looks at once whether the job's processes live."""
         if self._refusal:  # What came with that file was passed over, so no answer would be whole.
             raise self._refusal
-        # Asked first: whatever an ended job wrote is there for the listings that follow.
-        ended = self.job.has_ended(thoroughly)
-        self.job.refresh()
-        # An ended job may have been resumed since, and then any step may come.
-        passed = -1 if self.ended else self.complete_up_to
-        for step, worker, key in self._indexes.new_files(ended, passed):
-            if step not in self._kept or self._take_in_index(step, worker, key):
-                self._reached[worker] = max(step, self._reached.get(worker, -1))
-        self._take_in_scalars()
-        reached = sorted(self._reached.values(), reverse=True)[self.job.num_workers - 1 :]
-        self.complete_up_to = NO_END if ended else reached[0] if reached else -1
-        self.ended = ended
+        if self._unlisted is None or self._unlisted != attempts_of(self.store):
+            # Asked first: whatever an ended job wrote is there for the listings that follow.
+            self._take_in(self.job.has_ended(thoroughly), None)
 
     def workers(self) -> list[str]:
         """Every worker that has left a trace."""
-        with_scalars = (worker for by_worker in self.scalars.values() for worker in by_worker)
-        return sorted({*self.job.workers, *self._reached, *with_scalars})
+        with_scalars = (worker for by_worker in self._scalars.values() for worker in by_worker)
+        unread = self._unread.workers if self._unread else ()
+        return sorted({*self.job.workers, *self._reached, *with_scalars, *unread})
 
     def incidents(self) -> list[Incident]:
         """Every worker's incidents so far."""
@@ -91,7 +112,9 @@ class Run:
 
     def tensor_names(self) -> set[str]:
         """The names of all tensors and scalars."""
-        return self.table.listed_in.keys() | self.scalars.keys()
+        return self.table.listed_in.keys() | (
+            self._unread.series if self._unread else self._scalars.keys()
+        )
 
     def last_complete_step(self) -> int:
         """The last saved global step that is complete, or -1."""
@@ -102,7 +125,7 @@ class Run:
     def steps(self, mode: ModeKeys, incomplete: bool, name: str | None = None) -> list[int]:
         """The saved steps, or those of one tensor or scalar. The list is not the caller's."""
         saved = self.table.steps(mode, NO_END if incomplete else self.complete_up_to, name)
-        if name not in self.scalars:
+        if name is None or not self.series_of(name):
             return saved
         based_on, steps = self._scalar_steps.get((name, mode), (None, saved))
         if based_on is not saved:
@@ -152,12 +175,54 @@ class Run:
                 return mode_step
         return -1
 
-    def _take_in_index(self, step: int, worker: str, key: str) -> bool:
+    def _take_in(self, ended: bool, summaries: Summaries | None) -> None:
+        self.job.refresh()
+        finished = summaries if ended and summaries and summaries.whole else None
+        # Listing a local folder costs little, and shows the steps that its owner has deleted.
+        files = finished.index_files() if finished and self.store.remote else None
+        self._unlisted = finished.attempts if finished and files is not None else None
+        if files is None:
+            # An ended job may have been resumed since, and then any step may come.
+            passed = -1 if self.ended else self.complete_up_to
+            files = self._indexes.new_files(ended, passed)
+        self._waiting += files
+        self._take_in_indexes(summaries.parts(self.table, len(files)) if summaries else {})
+        if finished and self._kept == range(NO_END):
+            self._unread = finished
+        elif not (self._unread and ended and self._unread.attempts == attempts_of(self.store)):
+            self._take_in_scalars()
+        reached = sorted(self._reached.values(), reverse=True)[self.job.num_workers - 1 :]
+        self.complete_up_to = NO_END if ended else reached[0] if reached else -1
+        self.ended, self._looked_at = ended, time.monotonic()
+
+    def _take_in_indexes(self, summarised: dict[IndexFile, Part]) -> None:
+        """Those that wait. If a remote store fails meanwhile, the rest wait on."""
+        waiting, kept, known = self._waiting, self._kept, self.table.parts
+        unread = [
+            file
+            for file in waiting
+            if file not in summarised and file[0] in kept and file[1] not in known.get(file[0], ())
+        ]
+        to_read, contents = set(unread), self.store.read_each(starmap(layout.index_file, unread))
+        while waiting:
+            step, worker = file = waiting[0]
+            if file in summarised and step in kept:
+                self.table.file(summarised[file])
+            passed = file not in to_read or self._take_in_index(step, worker, next(contents))
+            if passed and step > self._reached.get(worker, -1):
+                self._reached[worker] = step
+            waiting.popleft()
+
+    def _take_in_index(self, step: int, worker: str, data: bytes | OSError) -> bool:
         """Whether the file shows that `worker` has come as far as `step`."""
         try:
-            return self.table.add(self.store.read(key), step, worker)
+            if isinstance(data, OSError):
+                raise data
+            return self.table.add(data, step, worker)
+        except FileNotFoundError:
+            return True  # It was removed, to keep the run under its cap.
         except (OSError, DamagedRecord) as error:
-            self._warn_of_damage(key, str(error))
+            self._warn_of_damage(layout.index_file(step, worker), str(error))
             return True
         except SMDebugNotImplementedError as error:
             self._refusal = error
@@ -168,11 +233,12 @@ class Run:
             if self._kept != range(NO_END):
                 rows = rows[(rows["step"] >= self._kept.start) & (rows["step"] < self._kept.stop)]
             if len(rows):
-                by_worker = self.scalars.get(name, {})
+                by_worker = self._scalars.get(name, {})
                 if worker not in by_worker:
-                    by_worker = self.scalars[name] = with_worker(by_worker, worker, Series())
+                    by_worker = self._scalars[name] = with_worker(by_worker, worker, Series())
                 by_worker[worker].add(rows)
                 self._scalar_steps.clear()
+        self._unread = None
 
     def _check_collections(self, strictly: bool) -> None:
         found, wanted = len(self.job.workers), self.job.num_workers

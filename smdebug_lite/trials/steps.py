@@ -67,7 +67,8 @@ class Part:
     """One worker's part of a saved step."""
 
     at: StepId
-    event_file: str
+    worker: str
+    named_file: str | None  # Its event file; None if that is where the layout puts it.
     sealed: bool
     marks: tuple[str, ...]
     names: Names
@@ -75,6 +76,11 @@ class Part:
     shapes: dict[str, tuple[int, ...]]
     pieces: dict[str, tuple[tuple[int, ...], list[Extent]]]
     shards: dict[str, Shard]
+
+    @property
+    def event_file(self) -> str:
+        """The file that holds its records."""
+        return self.named_file or layout.event_file(self.at.step, self.worker)
 
     def bytes_of(self, record: str) -> int:
         """How much of the event file a record takes."""
@@ -114,14 +120,13 @@ class StepTable:
         key = (payload, *index.mirrors)
         contents = self._payloads.get(key) if payload else None
         if contents is None:
-            contents = self._contents(StepIndex.decode(data, step) if payload else index)
+            contents = self.contents(StepIndex.decode(data, step) if payload else index)
             self._payload_bytes += len(payload)
             if self._payload_bytes > _REMEMBERED_PAYLOAD_BYTES:
                 self._payloads, self._payload_bytes = {}, len(payload)
             self._payloads[key] = contents
         sealed = index.format_version >= 1
-        part = Part(index.at, index.event_file or "", sealed, tuple(index.marks), *contents)
-        self._file(part, worker)
+        self.file(Part(index.at, worker, index.event_file, sealed, tuple(index.marks), *contents))
         return True
 
     def global_step(self, step: int, mode: ModeKeys) -> int | None:
@@ -149,7 +154,8 @@ class StepTable:
             self._answers[key] = steps
         return self._answers[key]
 
-    def _contents(self, index: StepIndex) -> tuple[Any, ...]:
+    def contents(self, index: StepIndex) -> tuple[Any, ...]:
+        """The fields of a `Part` from `names` on, which many may share."""
         try:
             extents = array("q", chain.from_iterable(index.records.values()))
         except (TypeError, OverflowError):
@@ -157,15 +163,17 @@ class StepTable:
         key = (tuple(index.records), tuple(index.shapes), tuple(index.pieces), *index.mirrors)
         if (names := self._names.get(key)) is None:
             names = self._names[key] = Names(index)
-            for tensor in names.tensors:
-                self.listed_in.setdefault(tensor, []).append(names)
         return names, extents, index.shapes, index.pieces, index.shards
 
-    def _file(self, part: Part, worker: str) -> None:
-        step, mode, mode_step = part.at
+    def file(self, part: Part) -> None:
+        """Take in one worker's part of a step."""
+        (step, mode, mode_step), worker, names = part.at, part.worker, part.names
         self._answers.clear()
-        if part.names.steps[-1:] != [step]:
-            part.names.steps.append(step)
+        if not names.steps:
+            for tensor in names.tensors:
+                self.listed_in.setdefault(tensor, []).append(names)
+        if not names.steps or names.steps[-1] != step:
+            names.steps.append(step)
         if step in self.parts:
             self.parts[step] = with_worker(self.parts[step], worker, part)
             return

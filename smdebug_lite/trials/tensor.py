@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from smdebug_lite.exceptions import (
     StepUnavailable,
     TensorUnavailableForStep,
 )
+from smdebug_lite.storage import layout
 from smdebug_lite.trials.run import Run, nearest, step_number
 from smdebug_lite.trials.shards import Blocks
 from smdebug_lite.trials.steps import Part, StepState
@@ -94,20 +96,26 @@ class Tensor:
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, np.ndarray]:
         """Its value at each step that has one."""
-        mode, values, lacking = as_mode(mode), {}, None
+        mode, lacking = as_mode(mode), None
         steps = self.steps(mode)
         self._check_worker(worker)
+        sources: dict[int, Part | np.ndarray] = {}
         for step in steps:
             source = self._known(step, mode, worker)
-            if isinstance(source, np.ndarray):
-                values[step] = source
-            elif source and source.has_value(self.name):
-                values[step] = self._value(source, worker)
-            elif source:
+            if isinstance(source, Part) and not source.has_value(self.name):
                 lacking = lacking or self._not_raw(TensorUnavailableForStep, step, mode, source)
-        if lacking and not values:
+            elif source is not None:
+                sources[step] = source
+        if lacking and not sources:
             raise lacking
-        return values
+
+        def value(source: Part | np.ndarray) -> np.ndarray | None:
+            with suppress(StepUnavailable):  # Removed since it was listed.
+                return self._value(source, worker) if isinstance(source, Part) else source
+            return None
+
+        values = zip(sources, self._run.store.each(value, sources.values()), strict=True)
+        return {step: value for step, value in values if value is not None}
 
     def history(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> list[Point]:
         """Every value that one worker recorded, oldest first, with its step and time.
@@ -118,7 +126,7 @@ class Tensor:
         run, mode = self._run, as_mode(mode)
         run.maybe_refresh()
         self._check_worker(worker)
-        series = run.scalars.get(self.name, {})
+        series = run.series_of(self.name)
         parts = [
             (owner, part)
             for step in run.table.steps(GLOBAL, run.complete_up_to, self.name)
@@ -127,15 +135,18 @@ class Tensor:
         ]
         named, worker = worker, worker or min([*series, *(o for o, _ in parts)], default="")
         own = [part for owner, part in parts if owner == worker]
-        points = []
-        for part in own:
-            if part.has_value(self.name):
-                value, timestamp = self._read_with_time(part, self.name)
-                if blocks := self._blocks(part, named):
-                    value = blocks.value()
-                points.append(Point(*part.at, timestamp, value))
-        if own and not points:
+        raw = [part for part in own if part.has_value(self.name)]
+        if own and not raw:
             raise self._not_raw(TensorUnavailableForStep, own[0].at.step, GLOBAL, own[0])
+
+        def point(part: Part) -> Point | None:
+            with suppress(StepUnavailable):  # Removed since it was listed.
+                value, timestamp = self._read_with_time(part, self.name)
+                blocks = self._blocks(part, named)
+                return Point(*part.at, timestamp, blocks.value() if blocks else value)
+            return None
+
+        points = list(filter(None, run.store.each(point, raw)))
         if worker in series:
             points += (Point(*at, time, value) for at, time, value in series[worker].rows(mode))
         return sorted(points, key=lambda point: point.step)
@@ -218,8 +229,8 @@ class Tensor:
     ) -> Part | np.ndarray | None:
         """As `_find`, from what is known. `settled` wants an answer that new files leave as is."""
         run, name = self._run, self.name
-        if name in run.scalars:
-            for series in _of(run.scalars[name], worker):
+        if by_worker := run.series_of(name):
+            for series in _of(by_worker, worker):
                 if (position := series.positions(mode).get(step)) is not None:
                     return None if settled and series.is_last(position) else series.row(position)[2]
         saved = step if mode is GLOBAL else run.table.global_step(step, mode)
@@ -247,7 +258,7 @@ class Tensor:
         return blocks
 
     def _read_each(self, parts: list[Part], record: str) -> Iterable[np.ndarray]:
-        return (self._read(part, record) for part in parts)
+        return self._run.store.each(lambda part: self._read(part, record), parts)
 
     def _read(self, part: Part, record: str) -> np.ndarray:
         place, extents = part.names.records.get(record), part.extents
@@ -270,8 +281,12 @@ class Tensor:
         except DamagedRecord as error:
             raise self._damaged(part, record, error) from None
 
-    def _damaged(self, part: Part, record: str, why: DamagedRecord) -> DamagedRecord:
-        path = self._run.store.path(part.event_file)
+    def _damaged(self, part: Part, record: str, why: DamagedRecord) -> SMDebugError:
+        store = self._run.store
+        if not store.exists(layout.index_file(part.at.step, part.worker)):
+            gone = " It was removed after this trial listed it, as max_run_bytes does."
+            return StepUnavailable(part.at.step, GLOBAL, gone)
+        path = store.path(part.event_file)
         return DamagedRecord(
             f"Cannot read {record!r} at step {part.at.step} from {path} because {why}."
         )
@@ -282,12 +297,12 @@ class Tensor:
         run = self._run
         self._check_worker(worker)
         state = run.state(step, mode)
-        series = _of(run.scalars.get(self.name, {}), worker)
+        series = _of(run.series_of(self.name), worker)
         passed = any(step < next(reversed(one.positions(mode)), -1) for one in series)
         if state is StepState.NOT_YET_AVAILABLE and not passed:
             return StepNotYetAvailable(step, mode)
         if state is not StepState.AVAILABLE:
-            if self.name in run.scalars:
+            if run.series_of(self.name):
                 return StepUnavailable(step, mode, self._nearest(step, mode))
             return run.unavailable(step, mode)
         if others := [w for w in run.workers() if self._known(step, mode, w) is not None]:

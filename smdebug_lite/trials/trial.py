@@ -21,9 +21,9 @@ from smdebug_lite.exceptions import (
     TensorUnavailable,
 )
 from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.store import LocalStore, local_path
+from smdebug_lite.storage.store import Store, location, open_store
 from smdebug_lite.trials.finding import require_run
-from smdebug_lite.trials.run import NO_END, Run, step_number
+from smdebug_lite.trials.run import NO_END, REMOTE_LOOK_SECONDS, Run, step_number
 from smdebug_lite.trials.steps import StepState
 from smdebug_lite.trials.tensor import Tensor
 from smdebug_lite.trials.vitals import Vitals
@@ -43,7 +43,7 @@ class Trial:
     it from one thread at a time.
     """
 
-    def __init__(self, name: str, store: LocalStore, range_steps: StepRange | None = None) -> None:
+    def __init__(self, name: str, store: Store, range_steps: StepRange | None = None) -> None:
         self.name = name
         self.path = store.root
         self._run = Run(store, _kept_steps(range_steps))
@@ -226,7 +226,11 @@ class Trial:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise self._timed_out(step, mode, timeout)
                 time.sleep(min(pause, left))
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                pause = (
+                    REMOTE_LOOK_SECONDS
+                    if run.store.remote
+                    else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                )
                 run.refresh()
             if run.state(step, mode) is StepState.UNAVAILABLE:
                 if run.ended and step > (last := self._last_saved(mode)):
@@ -246,7 +250,9 @@ class Trial:
 
     def _holds(self, tname: str) -> bool:
         run = self._run
-        return isinstance(tname, str) and (tname in run.table.listed_in or tname in run.scalars)
+        return isinstance(tname, str) and (
+            tname in run.table.listed_in or bool(run.series_of(tname))
+        )
 
     def _place(self, step: int, mode: ModeKeys) -> StepId | None:
         if self._run.table.global_step(step, mode) is None:
@@ -281,7 +287,7 @@ class Trial:
 
 
 class LocalTrial(Trial):
-    """The run in a local folder. `cache` is accepted as in smdebug, and changes nothing."""
+    """The run in a folder or in S3. `cache` is accepted as in smdebug, and changes nothing."""
 
     def __init__(
         self,
@@ -291,9 +297,9 @@ class LocalTrial(Trial):
         *,
         cache: bool = False,
     ) -> None:
-        folder = local_path("dirname", dirname)
-        require_run(folder, wait=0)
-        super().__init__(name, LocalStore(folder), range_steps)
+        store = open_store(location("dirname", dirname))
+        require_run(store, wait=0)
+        super().__init__(name, store, range_steps)
 
 
 def _kept_steps(range_steps: StepRange | None) -> range:

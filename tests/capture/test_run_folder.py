@@ -24,7 +24,7 @@ def contents(folder):
     ("options", "message"),
     [
         ({"out_dir": None}, "out_dir must be a folder's path"),
-        ({"out_dir": "s3://bucket/run"}, "only local folders"),
+        ({"out_dir": "gs://bucket/run"}, "is remote"),
         ({"out_dir": "file/run"}, "Cannot write to out_dir .*file/run.*Choose"),
         ({"tensorboard_dir": "file/board"}, "Cannot write to tensorboard_dir"),
         ({"save_config": 100}, r"SaveConfig\(save_interval=100\)"),

@@ -6,7 +6,7 @@ import pytest
 from smdebug_lite import modes
 from smdebug_lite.core.records import Scalar, StepId
 from smdebug_lite.exceptions import SMDebugValueError
-from smdebug_lite.storage import layout, series, tfrecord
+from smdebug_lite.storage import layout, tfrecord
 from smdebug_lite.storage.events import DTYPE_CODES
 from smdebug_lite.storage.series import SeriesReader, SeriesWriter
 from smdebug_lite.storage.store import LocalStore
@@ -80,7 +80,7 @@ def test_a_reader_follows_byte_by_byte(store):
 
 
 def test_segments_are_read_in_order(store, monkeypatch):
-    monkeypatch.setattr(series, "SEGMENT_BYTES", 150)
+    monkeypatch.setattr(LocalStore, "segment_bytes", 150)
     new_values, _ = follow(store)
     writer = write(store, range(3))
     assert new_values() == [0, 1, 2]

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -41,8 +42,10 @@ def test_with_no_run_nearby_it_names_folders(tmp_path):
 
 
 def test_what_is_no_local_path():
-    with pytest.raises(errors.SMDebugNotImplementedError, match="only local folders"):
-        create_trial("s3://bucket/run")
+    with pytest.raises(errors.SMDebugNotImplementedError, match="only remote kind is s3://"):
+        create_trial("gs://bucket/run")
+    with pytest.raises(errors.SMDebugValueError, match="lost a slash"):
+        create_trial(Path("s3://bucket/run"))
     for wrong in (None, "", 3):
         with pytest.raises(errors.SMDebugTypeError, match="a folder's path"):
             create_trial(wrong)

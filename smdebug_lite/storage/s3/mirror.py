@@ -1,0 +1,62 @@
+"""A local copy of a remote run's profiler files, for readers that work on paths."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import weakref
+
+import numpy as np
+
+from smdebug_lite.exceptions import SMDebugRuntimeError
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
+from smdebug_lite.storage.store import LocalStore
+
+FOLDERS = ("framework", "system")
+
+
+class Mirror:
+    """`folder` is temporary, and goes when this does. It takes half of the free disk at most."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.folder = tempfile.mkdtemp(prefix="smdebug-lite-mirror-")
+        weakref.finalize(self, _remove, self.folder, os.getpid())
+        self._local, self._remote = LocalStore(self.folder), S3Store(address)
+        self._stamps: dict[str, object] = {}
+
+    def refresh(self) -> None:
+        """Fetch the files that are new or have changed."""
+        remote = self._remote
+        sizes = {key: size for folder in FOLDERS for key, size in remote.walk(folder)}
+        changed = [key for key in sizes if remote.stamp(key) != self._stamps.get(key)]
+        if (needed := sum(map(sizes.__getitem__, changed))) > shutil.disk_usage(
+            self.folder
+        ).free / 2:
+            raise SMDebugRuntimeError(
+                f"The profiler's files in {self.address} take {needed >> 20} MiB, which is too "
+                f"much for {os.path.dirname(self.folder)}. Name a larger disk in TMPDIR."
+            )
+        # An end marker says that all else is there.
+        for last in (False, True):
+            keys = [key for key in changed if key.endswith(layout.END_MARKER) == last]
+            list(remote.each(self._fetch, keys))
+
+    def _fetch(self, key: str) -> None:
+        remote, stamp = self._remote, self._remote.stamp(key)
+        buffer = np.empty(min(size := remote.size(key), PART_BYTES), np.uint8)
+        starts = range(0, size, PART_BYTES)
+        parts = (buffer[: remote.read_into(key, start, buffer)] for start in starts)
+        try:
+            self._local.append(key + layout.GROWING, parts, fresh=True)
+            self._local.publish(key)
+        except (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError):
+            return  # It is gone, or its name is both a file's and a folder's.
+        self._stamps[key] = stamp
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,241 @@
+"""Bringing a prefix in S3 up to date with a local run, which may be growing.
+
+A pass sends things in the order in which a reader needs them: the claim, collections and series,
+each step's data and then its index, the rest, and last the files that say how far the job has come.
+Those last are read first, so that they never promise what the pass has not seen.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from smdebug_lite.exceptions import DamagedRecord
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.attempts import Attempt, read_attempt
+from smdebug_lite.storage.incidents import FOLDER as INCIDENTS
+from smdebug_lite.storage.index import StepIndex
+from smdebug_lite.storage.s3.client import Refused
+from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
+from smdebug_lite.storage.s3.withholding import copy_public, public_index
+from smdebug_lite.storage.store import LocalStore
+
+# S3 cannot append, so a file that grows is sent whole again: this seldom, and at this rate at most.
+RESEND_SECONDS = 30.0
+_RESEND_BYTES_PER_SECOND = 100_000
+_STEPS_AT_ONCE = 32
+
+_NEEDED_BY_STEPS = (layout.RUN_FILE, layout.COLLECTIONS, layout.SERIES)
+_CLOSING = (layout.SUMMARY, layout.ATTEMPTS)
+_TIMELINES = "framework"
+
+# A file's size and its time of change, in nanoseconds. A time of 0 marks a copy from S3.
+Version = tuple[int, int]
+Step = tuple[int, str]
+
+
+class Upload:
+    """Remembers what it has sent. `on_progress` hears of bytes as they go, from any thread."""
+
+    def __init__(
+        self, local: LocalStore, remote: S3Store, on_progress: Callable[[int], None]
+    ) -> None:
+        self.batches = False
+        self.sent: dict[str, tuple[Version, float]] = {}  # With the time of sending.
+        self.withheld: set[Step] = set()
+        self._local, self._remote, self._on_progress = local, remote, on_progress
+        self._claimed: set[str] = set()
+        self._judged: object = None
+
+    def send(self, everything: bool) -> None:
+        """One pass. Without `everything`, files that were sent a short while ago wait."""
+        local = self._local
+        attempts = self._own_attempts()
+        running = any(attempt.is_running() for attempt in attempts.values())
+        keys = [*self._keys(_CLOSING), *self._markers()]
+        closing = {key: content for key in keys if (content := self._snapshot(key))}
+        steps = self._new_steps()
+        self._claim(attempts)
+        others = set(local.list("")) - {*_NEEDED_BY_STEPS, *_CLOSING, layout.EVENTS, layout.INDEX}
+        rest = [key for key in self._keys(others) if not key.endswith(layout.END_MARKER)]
+        if attempts and not running:  # What a killed job's timeline had come to.
+            rest += (key for key, _ in local.walk(_TIMELINES) if key.endswith(layout.GROWING))
+        alarm = any(key.startswith(INCIDENTS) and key not in self.sent for key in rest)
+        everything |= bool(attempts) and not running
+        self._send_files(self._keys(_NEEDED_BY_STEPS), everything or bool(steps))
+        self._send_steps(steps)
+        self._send_files(rest, everything or alarm)
+        for key, (version, data) in closing.items():
+            if key == layout.END_MARKER and attempts:
+                continue  # It speaks for this host alone.
+            if self._is_due(
+                key, version, everything or bool(key in attempts and attempts[key].end_us)
+            ):
+                self._put(key, version, data)
+        if attempts and not running and self._judged != attempts:
+            self._mark_end(attempts)
+            self._judged = attempts
+
+    def send_step(self, source: LocalStore, step: Step) -> None:
+        """Send one step at once."""
+        self._put(*self._send_data(source, step))
+
+    def _own_attempts(self) -> dict[str, Attempt]:
+        names = filter(layout.parse_attempt_name, self._local.list(layout.ATTEMPTS))
+        keys = (f"{layout.ATTEMPTS}/{name}" for name in names)
+        own = {key: read_attempt(self._local, key) for key in keys if self._version(key)}
+        return {key: attempt for key, attempt in own.items() if attempt}
+
+    def _claim(self, attempts: dict[str, Attempt]) -> None:
+        """Make sure that no other job has these attempts' names, before anything else is sent."""
+        remote = self._remote
+        for key in sorted(attempts.keys() - self._claimed):
+            ours, theirs = attempts[key], read_attempt(remote, key)
+            if theirs is None:
+                if not remote.exists(layout.ATTEMPTS) and remote.exists(layout.COLLECTIONS):
+                    raise taken(remote.root)  # By smdebug, which leaves no attempts.
+                with contextlib.suppress(FileExistsError):
+                    remote.create(key, dataclasses.replace(ours, end_us=None).encode())
+                theirs = read_attempt(remote, key)
+            if not theirs or (theirs.start_us, theirs.pid) != (ours.start_us, ours.pid):
+                raise taken(remote.root)
+            if theirs.end_us is None and self._judged != attempts and ours.is_running():
+                self._remove_end()
+            self._claimed.add(key)
+
+    def _remove_end(self) -> None:
+        if self._remote.exists(layout.END_MARKER):
+            try:
+                self._remote.remove(layout.END_MARKER)
+            except Refused as error:
+                raise Refused(f"{error} Resuming a run takes s3:DeleteObject too.") from None
+
+    def _mark_end(self, own: dict[str, Attempt]) -> None:
+        """No process here records any more. The last host for which that holds ends the run."""
+        remote = self._remote
+        named = list(filter(None, map(layout.parse_attempt_name, remote.list(layout.ATTEMPTS))))
+        latest = max((number for number, _ in named), default=0)
+        keys = {layout.attempt_file(*name) for name in named if name[0] == latest} - own.keys()
+        others = remote.each(lambda key: read_attempt(remote, key), sorted(keys))
+        if all(attempt and attempt.end_us is not None for attempt in others):
+            remote.put(layout.END_MARKER, b"")
+
+    def _new_steps(self) -> list[Step]:
+        def listed() -> set[Step]:
+            folders = (f"{layout.INDEX}/{name}" for name in self._local.names(layout.INDEX))
+            names = (name for folder in folders for name in self._local.names(folder))
+            steps = filter(None, map(layout.parse_index_name, names))
+            return {step for step in steps if layout.index_file(*step) not in self.sent}
+
+        # A listing may miss a file that appears meanwhile, yet show a later one. A second has both.
+        reached = {worker: step for step, worker in sorted(listed())}
+        return sorted(s for s in listed() if s[0] <= reached.get(s[1], -1)) if reached else []
+
+    def _send_steps(self, steps: list[Step]) -> None:
+        def send_data(step: Step) -> tuple[str, Version, bytes] | None:
+            with contextlib.suppress(FileNotFoundError):
+                return self._send_data(self._local, step)
+            return None
+
+        def send_indexes(indexes: list[tuple[str, Version, bytes]]) -> None:
+            for index in indexes:  # In order: a reader takes one as proof of all before it.
+                self._put(*index)
+
+        for start in range(0, len(steps), _STEPS_AT_ONCE):
+            batch, by_worker = steps[start : start + _STEPS_AT_ONCE], defaultdict(list)
+            for (_, worker), index in zip(batch, self._remote.each(send_data, batch), strict=True):
+                by_worker[worker] += [index] if index else []
+            list(self._remote.each(send_indexes, by_worker.values()))
+
+    def _send_data(self, source: LocalStore, step: Step) -> tuple[str, Version, bytes]:
+        """Send a step's event file, and return its index, which is still to be sent."""
+        key, events = layout.index_file(*step), layout.event_file(*step)
+        data = source.read(key)
+        try:
+            index = StepIndex.decode(data, step[0])
+            if index.private and not self.batches:
+                index = public_index(index)
+                self._send_public(source, events, index)
+                self.withheld.add(step)
+                data = index.encode()
+            elif index.event_file:
+                self._send_file(source, events)
+        except DamagedRecord as error:  # Which of its records are private cannot be told.
+            raise Refused(f"{source.path(key)} is damaged: {error}. Remove it.") from None
+        return key, (len(data), 1), data
+
+    def _send_public(self, source: LocalStore, key: str, index: StepIndex) -> None:
+        with tempfile.TemporaryDirectory(layout.GROWING, dir=source.path(layout.EVENTS)) as folder:
+            with source.open(key) as whole, open(os.path.join(folder, "public"), "wb") as public:
+                copy_public(whole, public, index)
+            self._send_file(LocalStore(folder), key, "public")
+
+    def _send_files(self, keys: Iterable[str], at_once: bool) -> None:
+        def send(key: str) -> None:
+            if (version := self._version(key)) and self._is_due(key, version, at_once):
+                with contextlib.suppress(FileNotFoundError):
+                    self._send_file(self._local, key)
+                    self.sent[key] = version, time.monotonic()
+
+        list(self._remote.each(send, keys))
+
+    def _send_file(self, source: LocalStore, key: str, source_key: str | None = None) -> None:
+        with source.open(source_key or key) as file:
+            data = file.read(PART_BYTES)
+        if len(data) < PART_BYTES:
+            self._remote.put(key, data)
+            self._on_progress(len(data))
+        else:
+            self._remote.upload(key, source.path(source_key or key), self._on_progress)
+
+    def _put(self, key: str, version: Version, data: bytes) -> None:
+        self._remote.put(key, data)
+        self.sent[key] = version, time.monotonic()
+        self._on_progress(len(data))
+
+    def _is_due(self, key: str, version: Version, at_once: bool) -> bool:
+        if key not in self.sent:
+            return True
+        before, when = self.sent[key]
+        pause = max(RESEND_SECONDS, version[0] / _RESEND_BYTES_PER_SECOND)
+        return version != before and (at_once or time.monotonic() >= when + pause)
+
+    def _keys(self, tops: Iterable[str]) -> list[str]:
+        local, keys = self._local, []
+        for top in tops:
+            is_file = not os.path.isdir(local.path(top))
+            keys += [top] if is_file else sorted(key for key, _ in local.walk(top))
+        keys = [key for key in keys if not key.endswith(layout.GROWING) and key != layout.CLAIM]
+        return [key for key in keys if not os.path.islink(local.path(key))]
+
+    def _markers(self) -> list[str]:
+        """The run's end marker, and the profiler's."""
+        return [f"{top}/{layout.END_MARKER}" for top in (_TIMELINES, "system")] + [
+            layout.END_MARKER
+        ]
+
+    def _version(self, key: str) -> Version | None:
+        """None for a file that is missing, or that came from S3."""
+        with contextlib.suppress(OSError):
+            status = os.stat(self._local.path(key))
+            return (status.st_size, status.st_mtime_ns) if status.st_mtime_ns else None
+        return None
+
+    def _snapshot(self, key: str) -> tuple[Version, bytes] | None:
+        with contextlib.suppress(FileNotFoundError):
+            if (version := self._version(key)) and version != self.sent.get(key, [None])[0]:
+                return version, self._local.read(key)
+        return None
+
+
+def taken(address: str) -> Refused:
+    """The error for an address that holds another job's run."""
+    return Refused(
+        f"{address} holds another run, which is never overwritten. Send this one elsewhere: "
+        "`smdebug-lite sync FOLDER s3://bucket/new`."
+    )

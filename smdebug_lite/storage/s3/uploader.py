@@ -1,0 +1,156 @@
+"""The process that uploads a spool: one on each host, however many workers write there.
+
+It is a process because boto3's work would hold the job's GIL, and so that it outlives a job that is
+killed. It ends once the spool has no holder and all is sent, or S3 has not taken anything for
+`LINGER_SECONDS` after that. What it has sent it deletes, as soon as the live diagnosis is past it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+
+from smdebug_lite.exceptions import SMDebugError
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.s3 import spool as spools
+from smdebug_lite.storage.s3.client import Refused
+from smdebug_lite.storage.s3.seeding import is_own, put_copy
+from smdebug_lite.storage.s3.store import S3Store
+from smdebug_lite.storage.s3.upload import Step, Upload
+from smdebug_lite.storage.stop_request import NOTES
+
+PASS_SECONDS = 2.0
+LINGER_SECONDS = 600.0
+_LONGEST_PAUSE_SECONDS = 10.0
+_KEEP_STEPS_SECONDS = 60.0
+_KEEP_PROFILES_SECONDS = 3600.0
+_PROFILES = ("framework/", "system/")
+
+
+class Uploader:
+    """Serves one spool."""
+
+    def __init__(self, spool: spools.Spool) -> None:
+        self._spool = spool
+        self._remote = S3Store(spool.address, patient=False)
+        self._upload = Upload(spool.run, self._remote, self._note_progress)
+        self._notes: dict[str, bytes] = {}
+        self._sent_bytes, self._moved_at, self._told_at = 0, time.monotonic(), 0.0
+        self._error: Exception | None = None
+        self._telling = threading.Lock()
+
+    def serve(self) -> None:
+        """Until the work is done or given up."""
+        spool, files, pause = self._spool, self._spool.files, PASS_SECONDS
+        while spool.address:
+            requests, held = files.names(spools.FLUSH), spool.has(spools.HOLDERS)
+            sent = self._pass(everything=bool(requests) or not held)
+            with spool.locked():
+                if not held and not spool.has(spools.HOLDERS):
+                    if sent:
+                        return spool.tidy_away()
+                    waited = time.monotonic() - self._moved_at
+                    if isinstance(self._error, Refused) or waited > LINGER_SECONDS:
+                        return None
+            for request in requests if sent else ():
+                files.remove(f"{spools.FLUSH}/{request}")
+            if held:
+                self._moved_at = time.monotonic()
+            pause = PASS_SECONDS if sent else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            wake = time.monotonic() + pause
+            while time.monotonic() < wake and files.names(spools.FLUSH) <= requests:
+                time.sleep(0.1)
+        return None
+
+    def _pass(self, everything: bool) -> bool:
+        began = time.time()
+        try:
+            self._upload.batches = self._spool.files.exists(spools.WITH_BATCHES)
+            self._upload.send(everything)
+            self._fetch_notes()
+            self._error = None
+        except (SMDebugError, OSError) as error:
+            self._error = error
+        with contextlib.suppress(OSError):
+            self._make_room()
+        self._tell(began)
+        return self._error is None
+
+    def _fetch_notes(self) -> None:
+        """A request to stop may come from anywhere."""
+        run = self._spool.run
+        for key, note in zip(NOTES, self._remote.read_each(NOTES), strict=True):
+            if isinstance(note, bytes) and note != self._notes.get(key):
+                unsent = is_own(run, key) and run.size(key) and key not in self._upload.sent
+                if not unsent and not (run.exists(key) and run.read(key) == note):
+                    put_copy(run, key, note)
+                self._notes[key] = note
+
+    def _make_room(self) -> None:
+        run, sent, now = self._spool.run, self._upload.sent, time.monotonic()
+        for step in self._upload.withheld:
+            self._set_aside(step)
+        self._upload.withheld.clear()
+        crowded = self._spool.size() > self._spool.cap_bytes / 4
+        names = (key.rpartition("/")[2] for key in sent if key.startswith(f"{layout.INDEX}/"))
+        steps = sorted(filter(None, map(layout.parse_index_name, names)))
+        # A job that is restarted during an outage counts on from these.
+        latest = {worker: step for step, worker in steps}
+        for step in steps:
+            key, events = layout.index_file(*step), layout.event_file(*step)
+            if crowded or now > sent[key][1] + _KEEP_STEPS_SECONDS:
+                if step[0] != latest[step[1]]:
+                    run.remove(key)
+                    del sent[key]
+                elif not crowded:
+                    continue
+                run.remove(events)
+                if key not in sent:
+                    self._remove_folders(key, events)
+        for key in [key for key in sent if key.startswith(_PROFILES)]:
+            (_, changed_ns), when = sent[key]
+            finished = not key.endswith(layout.END_MARKER) and now > when + _KEEP_PROFILES_SECONDS
+            if finished and run.exists(key) and run.modified_us(key) == changed_ns // 1000:
+                run.remove(key)
+                del sent[key]
+
+    def _set_aside(self, step: Step) -> None:
+        run, batches = self._spool.run, self._spool.batches
+        for key in (layout.event_file(*step), layout.index_file(*step)):
+            os.makedirs(os.path.dirname(batches.path(key)), exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.link(run.path(key), batches.path(key))
+
+    def _remove_folders(self, *keys: str) -> None:
+        for key in keys:
+            with contextlib.suppress(OSError):  # Unless they are empty.
+                os.rmdir(os.path.dirname(self._spool.run.path(key)))
+
+    def _note_progress(self, nbytes: int) -> None:
+        self._sent_bytes, self._moved_at = self._sent_bytes + max(nbytes, 1), time.monotonic()
+        if self._moved_at > self._told_at + 1:
+            self._tell(None)
+
+    def _tell(self, pass_began: float | None) -> None:
+        """Rewrite the status. It has an error only between passes."""
+        error = self._error if pass_began else None
+        status = {
+            "sent_bytes": self._sent_bytes,
+            "error": str(error or "")[:1000],
+            "refused": isinstance(error, Refused),
+            "pass_began": pass_began,
+        }
+        with self._telling, contextlib.suppress(OSError):
+            self._told_at = time.monotonic()
+            if self._spool.address:  # Else someone has deleted the spool.
+                self._spool.files.put(spools.STATUS, json.dumps(status).encode())
+
+
+def main(folder: str) -> None:
+    """The process' entry."""
+    with contextlib.suppress(OSError):
+        os.nice(5)
+    Uploader(spools.Spool(folder)).serve()
