@@ -188,9 +188,8 @@ class ProfilerReport(ProfilerRuleBase):
     rule_name = "ProfilerReport"
 
     def __init__(self, **rule_parameters: Any) -> None:
-        kinds = {
-            k.rule_name: k for k in ProfilerRuleBase.__subclasses__() if k is not ProfilerReport
-        }
+        subclasses = ProfilerRuleBase.__subclasses__()  # A user's own are among them.
+        kinds = {kind.rule_name: kind for kind in subclasses if "_percents" in vars(kind)}
         for key, value in rule_parameters.items():
             rule, _, parameter = key.partition("_")
             kind = next((k for name, k in kinds.items() if name.lower() == rule.lower()), None)

@@ -126,3 +126,10 @@ def test_the_sdks_submodules(path):
     assert getattr(import_module(f"smdebug_lite.debugger.{module}"), name) is getattr(
         debugger, name
     )
+
+
+def test_a_users_own_profiler_rule_class_does_not_upset_the_report():
+    class Mine(rule_configs.ProfilerRuleBase):
+        pass
+
+    assert rule_configs.ProfilerReport(BatchSize_window=7).rule_parameters["BatchSize_window"] == 7

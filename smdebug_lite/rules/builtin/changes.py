@@ -152,7 +152,10 @@ class SimilarAcrossRuns(Selecting):
         super().set_up()
         if not self.other_trials:
             raise SMDebugValueError("name the run to compare with, as in other_trials=runs/a.")
-        self.other_trials = [os.path.abspath(os.path.expanduser(p)) for p in self.other_trials]
+        self.other_trials = [
+            path if "://" in path else os.path.abspath(os.path.expanduser(path))
+            for path in self.other_trials
+        ]
         # For each other run, the tensors of this step that were alike; None once one differs.
         self._alike: dict[Source, list[Saved] | None] = {}
 

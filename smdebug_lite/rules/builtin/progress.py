@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.rules.builtin.system import TO_PROFILE, ProfilerRule
@@ -22,13 +23,14 @@ _COPIED_AFTER_US = 2_000_000
 
 
 def appeared_us(source: Source, attempts: list[Attempt], step: int, worker: str) -> int | None:
-    """When a saved step was published; in a copy that has lost its dates, when it began."""
+    """When a saved step was published; where its file has no true date, when it began."""
     key = layout.index_file(step, worker)
     end_us = attempts[-1].end_us if attempts else None
-    try:
+    with suppress(OSError):
         dated_us = os.stat(source.store.path(key)).st_mtime_ns // 1000
         if end_us is None or dated_us <= max(a.end_us or 0 for a in attempts) + _COPIED_AFTER_US:
             return dated_us
+    try:
         return StepIndex.decode(source.store.read(key), step).time_us
     except (OSError, DamagedRecord):
         return None
@@ -49,9 +51,8 @@ class StalledTrainingRule(Detector):
     def set_up(self) -> None:
         self._new: list[tuple[int, str]] = []
         self._positions: dict[tuple[str, str], int] = {}
-        self._last: tuple[int, int, str] | None = (
-            None  # A time, and the step and worker saved then.
-        )
+        # A time, and the step and worker saved then.
+        self._last: tuple[int, int, str] | None = None
         self._signs = 0
         self._longest_s = 0.0
 
