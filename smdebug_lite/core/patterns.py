@@ -30,6 +30,7 @@ _parser, _compiler = (
 
 _MAX_WAYS = 4_000_000  # Some tens of milliseconds in `re`.
 _MAX_STATES = 10_000
+_MAX_VISITS = 10_000_000
 _FEW_TURNS = 16
 _USUAL_NAME_LENGTH = 128
 
@@ -98,9 +99,15 @@ class _Graph:
     def __init__(self, pattern: str, tree: Any) -> None:
         self._pattern = pattern
         self._states: list[tuple[Any, list[int]]] = [(None, [])]
+        self._looks_around = False
         self._first = self._link(tree, tree.state.flags, self._END)
 
     def finds(self, name: str, at_start: bool) -> bool:
+        if len(self._states) * len(name) ** (1 + self._looks_around) > _MAX_VISITS:
+            raise SMDebugValueError(
+                f"{self._pattern!r:.200} would take too long on a name of {len(name):,} "
+                "characters. Write it with fewer repeats such as * and +."
+            )
         starts = range(1 if at_start else len(name) + 1)
         return self._reaches_end([(self._first, start) for start in starts], name, {})
 
@@ -145,6 +152,7 @@ class _Graph:
                 after = self._add(None, *(self._link(branch, flags, after) for branch in value[1]))
             elif kind in _LOOKAROUNDS:
                 direction, body = value
+                self._looks_around = True
                 back = body.getwidth()[0] if direction < 0 else 0
                 after = self._add(
                     (self._link(body, flags, self._END), back, kind == "ASSERT"), after

@@ -172,7 +172,8 @@ def known_keys(
         raise _wrong(where, 'a JSON object, as in {"key": "value"}', section)
     proper = {key.lower(): key for key in known}
     entries: dict[str, Any] = {}
-    unknown, repeated = {}, {}
+    unknown: dict[object, None] = {}
+    repeated = {}
     for key, value in section.pairs if isinstance(section, JsonObject) else section.items():
         name = proper.get(str(key).strip().lower())
         if name is None:

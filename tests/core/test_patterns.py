@@ -60,6 +60,8 @@ def test_a_catastrophic_pattern_gets_its_answer(pattern):
 
 def test_a_long_name_costs_no_more_than_its_length():
     assert not finder(".*a.*a.*b")("a" * 10_000)
+    with pytest.raises(SMDebugValueError, match="too long on a name of 10,000 characters"):
+        finder("(?=.*a.*a.*b)")("a" * 10_000)
 
 
 @pytest.mark.parametrize("pattern", [r"(\w+)+\1!", "(?:){4000000000}", "((.*){200}){200}!"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from smdebug_lite.rules.detector import counted
 from smdebug_lite.rules.parameters import count, flag, names, number
 from smdebug_lite.rules.saved import ROUGHNESS, Saved, pieces
 from smdebug_lite.rules.source import Source
+from smdebug_lite.storage.store import location
 
 
 def all_close(new: np.ndarray, old: np.ndarray, rtol: float, atol: float, equal_nan: bool) -> bool:
@@ -152,10 +152,7 @@ class SimilarAcrossRuns(Selecting):
         super().set_up()
         if not self.other_trials:
             raise SMDebugValueError("name the run to compare with, as in other_trials=runs/a.")
-        self.other_trials = [
-            path if "://" in path else os.path.abspath(os.path.expanduser(path))
-            for path in self.other_trials
-        ]
+        self.other_trials = [location("other_trials", path) for path in self.other_trials]
         # For each other run, the tensors of this step that were alike; None once one differs.
         self._alike: dict[Source, list[Saved] | None] = {}
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
-
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.rules.builtin.system import TO_PROFILE, ProfilerRule
 from smdebug_lite.rules.detector import Detector
@@ -23,14 +20,13 @@ _COPIED_AFTER_US = 2_000_000
 
 
 def appeared_us(source: Source, attempts: list[Attempt], step: int, worker: str) -> int | None:
-    """When a saved step was published; where its file has no true date, when it began."""
+    """When a saved step was published; in a copy that has lost its dates, when it began."""
     key = layout.index_file(step, worker)
     end_us = attempts[-1].end_us if attempts else None
-    with suppress(OSError):
-        dated_us = os.stat(source.store.path(key)).st_mtime_ns // 1000
+    try:
+        dated_us = source.store.modified_us(key)
         if end_us is None or dated_us <= max(a.end_us or 0 for a in attempts) + _COPIED_AFTER_US:
             return dated_us
-    try:
         return StepIndex.decode(source.store.read(key), step).time_us
     except (OSError, DamagedRecord):
         return None
