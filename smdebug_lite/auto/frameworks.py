@@ -59,12 +59,12 @@ def parts_of(model: Any) -> list[Any]:
 
 
 def own_model(model: Any) -> Any:
-    """The model without torch.compile's wrapper, which may be freed before it."""
+    """The model without the wrappers of torch.compile and DDP, which may be freed before it."""
     if is_keras_model(model):
         return model
-    from smdebug_lite.pytorch.compiled import unwrap
+    from smdebug_lite.pytorch.compiled import replica
 
-    return unwrap(model)
+    return replica(model)
 
 
 def check_option_names(kind: type, names: Iterable[str]) -> None:

@@ -32,11 +32,16 @@ class Relay:
     """A context in which signals do not end this process. For the main thread."""
 
     def __enter__(self) -> Relay:
-        numbers = (getattr(signal, f"SIG{name}") for name in _NAMES)
+        numbers = (
+            getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")
+        )
         # One that is ignored, as under nohup, stays so for the child.
         handled = [n for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)]
         self.received: deque[int] = deque()
         self._before = {n: signal.signal(n, self._note) for n in handled}
+        self._witness: subprocess.Popen[bytes] | None = None
+        if not hasattr(signal, "pthread_sigmask"):  # Windows' console signals every process on it.
+            return self
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
         try:
             self._witness = subprocess.Popen(
@@ -51,8 +56,9 @@ class Relay:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._witness:
-            self._witness.kill()
+        if self._witness:
+            with self._witness:
+                self._witness.kill()
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
@@ -61,7 +67,7 @@ class Relay:
         while child.poll() is None:
             waiting = [self.received.popleft() for _ in range(len(self.received))]
             time.sleep(_POLL_SECONDS)  # Also lets a sender get round to the witness.
-            for number in dict.fromkeys(waiting):
+            for number in dict.fromkeys(waiting if self._witness else ()):
                 with contextlib.suppress(ProcessLookupError):
                     if not self._witnessed(number) or os.getpgid(child.pid) != os.getpgrp():
                         child.send_signal(number)
@@ -76,7 +82,7 @@ class Relay:
         self.received.append(number)
 
     def _witnessed(self, number: int) -> bool:
-        assert self._witness.stdin and self._witness.stdout
+        assert self._witness and self._witness.stdin and self._witness.stdout
         try:
             self._witness.stdin.write(bytes([number]))
             return self._witness.stdout.read(1) == b"\1"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from smdebug_lite.core.records import Copy, Deferred, Keep
+from smdebug_lite.core.shards import Shard
 from smdebug_lite.storage.background import Background
 from smdebug_lite.storage.events import SMALL_BYTES, storable
 from smdebug_lite.storage.ring import Lease
@@ -15,6 +16,14 @@ from smdebug_lite.storage.ring import Lease
 
 class WriterStalled(Exception):
     """There is no room for a copy, and waiting has not made any."""
+
+
+class Block(NamedTuple):
+    """What this worker holds of a tensor that is spread over several."""
+
+    value: Any
+    shard: Shard | None  # None if that is all of it.
+    is_first: bool  # Among the workers that hold the same.
 
 
 @cache
@@ -27,6 +36,10 @@ class Copier:
 
     def __init__(self, background: Background) -> None:
         self._background = background
+
+    def block_of(self, value: Any) -> Block | None:
+        """None for a value that is not spread over workers."""
+        return None
 
     def copy(self, value: Any, keep: Keep) -> Copy:
         """Take what `keep` needs of `value`, which its owner may overwrite afterwards."""

@@ -12,18 +12,17 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeVar
 
-from smdebug_lite.capture import lifetime, settings
+from smdebug_lite.capture import announcing, lifetime, settings
 from smdebug_lite.capture.copier import Copier
 from smdebug_lite.capture.hook_collections import HookCollections
 from smdebug_lite.capture.hook_config import blaming, find_config, load_hook_config
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.capture.steps import StepCounter
-from smdebug_lite.capture.stopping import StopWatch, TrainingStopped
+from smdebug_lite.capture.stopping import StopWatch, TrainingStopped, deadline_seconds
 from smdebug_lite.core import environment
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.core.records import SCALAR_PREFIX
 from smdebug_lite.core.reduction_config import ReductionConfig
@@ -71,6 +70,7 @@ class BaseHook(HookCollections):
         self.tensorboard_dir = settings.tensorboard_folder(self.out_dir, export, tensorboard_dir)
         self.dry_run = to_bool("dry_run", dry_run)
         self.include_workers = settings.checked_include_workers(include_workers)
+        deadline_seconds()  # Checked before the folder is taken.
         self.mode = ModeKeys.GLOBAL
         self._set_up_collections(
             reduction_config, save_config, include_regex, include_collections, save_all
@@ -115,6 +115,13 @@ class BaseHook(HookCollections):
     def set_mode(self, mode: ModeKeys) -> None:
         """Count the coming steps under this mode."""
         self.mode = as_mode(mode)
+
+    def set_step(self, step: int) -> None:
+        """Give the next TRAIN step this number, as after loading a checkpoint.
+
+        Global steps count on, so nothing is overwritten. Where numbers repeat, the latest is read.
+        """
+        self._counter.renumber(ModeKeys.TRAIN, to_int("step", step))
 
     def save_scalar(
         self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None
@@ -221,7 +228,8 @@ class BaseHook(HookCollections):
         return {"smdebug_lite": VERSION}
 
     def _saves_tensors(self) -> bool:
-        return self._recorder is not None and not self._recorder.follower
+        recorder = self._recorder
+        return recorder is not None and (not recorder.follower or recorder.expects_shards)
 
     def _is_in_helper_process(self) -> bool:
         return lifetime.is_reimporting_main()
@@ -313,7 +321,7 @@ class BaseHook(HookCollections):
         self._counter = StepCounter(attempt)
         if active:
             lifetime.watch_over(self, self.close, self._disown)
-            self._stop = StopWatch(self.out_dir, worker, self._counter)
+            self._stop = StopWatch(self.out_dir, worker, self._counter, self._salvage)
             self._profiler = Profiler(
                 self.out_dir,
                 self._faults,
@@ -322,11 +330,12 @@ class BaseHook(HookCollections):
                 always=self._always_profiles,
             )
         if self._profiler and worker.rank == 0:
-            resumed = f", from step {attempt.first_step}" if attempt.first_step else ""
-            profiles = self._profiler.output_dir if self._profiler.enabled else None
-            where = "" if profiles == self.out_dir else f" to {profiles}"
-            profiling = f", and profiling{where}" if profiles and not self._always_profiles else ""
-            logger.info("Recording to %s%s%s", self.out_dir, resumed, profiling)
+            announcing.start(attempt, self.out_dir, self._profiler, self._always_profiles)
+
+    def _salvage(self) -> None:
+        """End the run from another thread, while the training thread hangs."""
+        for part in filter(None, (self._recorder, self._profiler)):
+            part.close()
 
     def _disown(self) -> None:
         """In a forked child, which has none of our threads: leave the run to the parent."""
@@ -353,19 +362,8 @@ class BaseHook(HookCollections):
                 self._run_all(closers[1:])
 
     def _summarise(self, recorder: Recorder) -> None:
-        steps, scalars = recorder.writer.steps_written, recorder.writer.scalars_written
-        saved = f"Saved {steps} step{'s' * (steps != 1)}"
-        saved += f" and {scalars} scalar{'s' * (scalars != 1)}" if scalars else ""
-        if lost := self._faults.summary():
-            logger.warning("%s to %s. Problems: %s.", saved, self.out_dir, lost)
-        elif recorder.follower:
-            return
-        elif not (steps or scalars or (self._was_profiled and self._counter.at)):
-            seen = "None was due and held a tensor of a collection that is on."
-            advice = seen if self._counter.at else f"No step was seen. {self._no_step_advice}"
-            logger.warning("%s to %s. %s", saved, self.out_dir, advice)
-        elif self.worker == "worker_0":
-            logger.info("%s to %s", saved, self.out_dir)
+        seen = self._counter.at is not None
+        announcing.end(recorder, self.out_dir, seen, self._was_profiled, self._no_step_advice)
 
 
 def _inert_copy(kind: type[AnyHook], out_dir: str) -> AnyHook:

@@ -6,7 +6,6 @@ plan keeps its answers, and is reused for as long as the due collections stay as
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from smdebug_lite.core.collection import (
 )
 from smdebug_lite.core.collection_manager import CollectionManager
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.records import Keep, StepId
 from smdebug_lite.core.reduction_config import Reduction, ReductionConfig
 from smdebug_lite.core.save_config import SaveConfig, SaveConfigMode, StepTime
@@ -48,7 +48,7 @@ class Plan(dict[str, Keep | None]):
     def __init__(self, wishes: tuple[Wish, ...]) -> None:
         super().__init__()
         self.wishes = wishes
-        self._searches = [[re.compile(p).search for p in wish.patterns] for wish in wishes]
+        self._searches = [[finder(p) for p in wish.patterns] for wish in wishes]
         self._memo: dict[Hashable, Any] = {}
         self._members: dict[tuple[str, str], Keep | None] = {}
 

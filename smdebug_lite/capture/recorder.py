@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
-from smdebug_lite.capture.copier import Copier, WriterStalled
+from smdebug_lite.capture.copier import Block, Copier, WriterStalled
 from smdebug_lite.capture.plan import Plan, Planner
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.records import Copy, Keep, StepId, release
-from smdebug_lite.storage import background
+from smdebug_lite.core.shards import mergeable
+from smdebug_lite.storage import background, layout
 from smdebug_lite.storage.attempts import Attempt
 from smdebug_lite.storage.exports import Exports
 from smdebug_lite.storage.run_writer import RunWriter
@@ -63,6 +65,7 @@ class Recorder:
         follower: bool = False,
     ) -> None:
         self.follower = follower
+        self.expects_shards = False
         self._is_listed = not follower  # Readers count the workers that have a collections file.
         self.store, self.attempt, self.faults = store, attempt, faults
         self._planner = planner
@@ -70,7 +73,8 @@ class Recorder:
         self._background = background.Background(faults, max_buffer_bytes)
         self.writer = RunWriter(store, attempt, exports, faults, self._background.note_progress)
         self._background.on_tick = self.writer.flush
-        self._copy = copier(self._background).copy
+        own = copier(self._background)
+        self._copy, self._block_of = own.copy, own.block_of
         self._unpublished: deque[OpenStep] = deque()
         self.export_collections()
 
@@ -87,7 +91,21 @@ class Recorder:
 
     def save(self, step: OpenStep, keep: Keep, value: Any) -> bool:
         """Copy what `keep` needs of `value` and queue it. Says whether that worked."""
-        return not self.follower and self.save_own(step, keep, value)
+        try:
+            block = self._block_of(value)
+        except Exception as error:
+            self.faults.report("tensors not saved", f"Cannot save {keep.name!r}", error)
+            return False
+        if block is not None and block.shard:
+            return self._save_block(step, keep, block)
+        return not self.follower and self.save_own(step, keep, block.value if block else value)
+
+    def expect_shards(self) -> None:
+        """From now on a step is complete only once every worker has passed it."""
+        if not self.expects_shards:
+            self.expects_shards = self._is_listed = True
+            self._planner.manager.set_num_workers(self.attempt.world_size)
+            self.export_collections()
 
     def save_own(self, step: OpenStep, keep: Keep, value: Any) -> bool:
         """As `save`, for what no other worker has."""
@@ -155,6 +173,8 @@ class Recorder:
             step = steps.popleft()
             self._hand_over(step)
             self._background.put(0, self.writer.publish, step.file, step.marks)
+            if self.follower and self.expects_shards:
+                self._background.put(0, self._mark_if_empty, step.file)
             self._background.wake()
 
     def export_collections(self) -> None:
@@ -181,6 +201,25 @@ class Recorder:
             if not self._background.close():
                 self._report_stall("unfinished close")
 
+    def _save_block(self, step: OpenStep, keep: Keep, block: Block) -> bool:
+        assert block.shard
+        self.expect_shards()
+        if self.follower and not block.is_first:
+            return False
+        # Entered first: the writer may come to the copy at once, and must know it for a shard.
+        step.file.index.shards[keep.name] = block.shard
+        if block.shard.count and not self.save_own(step, _for_shards(keep), block.value):
+            del step.file.index.shards[keep.name]
+            return False
+        return True
+
+    def _mark_if_empty(self, file: StepFile) -> None:
+        """Show readers that this worker has passed a step of which it had nothing to save."""
+        index = file.index
+        if not (file.discarded or index.records or index.shapes or index.pieces or index.shards):
+            index.mirrors_only = True
+            self.store.put(layout.index_file(index.at.step, self.attempt.worker), index.encode())
+
     def _hand_over(self, step: OpenStep) -> None:
         if not step.batch:
             return
@@ -197,3 +236,9 @@ class Recorder:
     def _report_stall(self, kind: str, count: int = 1) -> None:
         silence = f"The disk has not answered for {background.PATIENCE_SECONDS:g} s"
         self.faults.report(kind, f"{silence}; data is dropped until it does", count=count)
+
+
+@lru_cache(maxsize=1 << 16)
+def _for_shards(keep: Keep) -> Keep:
+    """A shard's histogram or mean would pass for the whole tensor's."""
+    return replace(keep, reductions=mergeable(keep.reductions), histogram=False, metric=False)

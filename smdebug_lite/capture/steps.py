@@ -16,6 +16,7 @@ class StepCounter:
         self.at: StepId | None = None
         self.time: StepTime | None = None
         self.time_us = 0
+        self.attempt_number = attempt.number
         self._attempt = attempt
         self._began: dict[str, float | None] = {}
         self._before: tuple[StepId | None, StepTime | None, int] = (None, None, 0)

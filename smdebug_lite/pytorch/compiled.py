@@ -45,6 +45,13 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def replica(module: nn.Module) -> nn.Module:
+    """The user's own module, within DDP's wrapper too."""
+    module = unwrap(module)
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    return unwrap(module.module) if is_ddp else module  # type: ignore[arg-type]
+
+
 def has_compiled_forward(module: nn.Module) -> bool:
     """Whether its `forward` alone is compiled, by a decorator or by assignment."""
     forward = vars(module).get("forward") or getattr(type(module), "forward", None)

@@ -1,24 +1,27 @@
 """Taking a torch tensor as it is now: one copy, or reductions where it lies.
 
-Nothing here waits for a GPU. Copies from one go into pinned memory asynchronously, in the order of
-the current stream, and it is the writer's thread that waits for them.
+Copies from a GPU go into pinned memory asynchronously, in the order of the current stream, and it
+is the writer's thread that waits for them. Only for a sparse tensor, or one that is larger than the
+writer's buffer, does the training thread wait.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
-from functools import lru_cache, partial
+import sys
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from smdebug_lite.capture.copier import Copier
+from smdebug_lite.capture.copier import Block, Copier
 from smdebug_lite.core.records import Copy, Deferred, Keep, as_array
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.pytorch import reductions
+from smdebug_lite.pytorch import reductions, sharding
 from smdebug_lite.pytorch.internals import unobserved
 from smdebug_lite.storage.background import Background
 from smdebug_lite.storage.events import DTYPE_CODES, SMALL_BYTES
@@ -28,6 +31,7 @@ _DTYPES = {getattr(torch, name): name for name in (*DTYPE_CODES, "bfloat16")}
 _REAL_DTYPES = {dtype: name for dtype, name in _DTYPES.items() if not dtype.is_complex}
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
+_CAPTURE_MODE_RELAXED = 2
 
 
 class TorchCopier(Copier):
@@ -36,6 +40,13 @@ class TorchCopier(Copier):
     def __init__(self, background: Background) -> None:
         super().__init__(background)
         self._pinned = False
+
+    def block_of(self, value: Any) -> Block | None:
+        if type(value) in _PLAIN_TYPES:
+            return None
+        if isinstance(value, Block):
+            return value
+        return sharding.block_of(value) if sharding.is_distributed(value) else None
 
     def copy(self, value: Any, keep: Keep) -> Copy:
         if type(value) in _PLAIN_TYPES and keep.raw and (small := _small_copy(value)):
@@ -46,6 +57,8 @@ class TorchCopier(Copier):
             return super().copy(value, keep)
         if not (keep.raw or keep.reductions):
             return "", tuple(value.shape), None
+        if sharding.block_count(value) == 1:  # A DTensor that every rank holds whole.
+            value = sharding.local(value)
         _check_readable(value)
         with unobserved():
             tensor = _with_storable_dtype(value.detach())
@@ -76,11 +89,12 @@ class TorchCopier(Copier):
         if tensor.is_cuda and not self._pinned:
             self._pinned = True
             ring = self._background.ring
-            ring.use(torch.empty(ring.capacity, dtype=torch.uint8, pin_memory=True).numpy())
+            pinned = torch.empty(ring.capacity, dtype=torch.uint8, device="cpu", pin_memory=True)
+            ring.use(pinned.numpy())
         lease = self._reserve(tensor.nbytes)
         try:
             target = torch.from_numpy(lease.memory).view(tensor.dtype).view(shape)
-            target.copy_(tensor, non_blocking=tensor.is_cuda)
+            target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking=tensor.is_cuda)
             arrived = None
             if tensor.is_cuda:
                 arrived = torch.cuda.Event(blocking=True)
@@ -154,15 +168,32 @@ def _with_storable_dtype(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
 
 
+@cache
+def _driver() -> Any:
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _wait(event: Any) -> None:
+    """In CUDA's default mode, a wait in any thread breaks a graph that the job is capturing."""
+    exchange = getattr(_driver(), "cuThreadExchangeStreamCaptureMode", lambda mode: None)
+    mode = ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))
+    exchange(mode)
+    try:
+        event.synchronize()
+    finally:
+        exchange(mode)
+
+
 def _load(lease: Lease, arrived: Any, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     if arrived is not None:
-        arrived.synchronize()
+        _wait(arrived)
     return as_array(lease.memory, dtype, shape)
 
 
 def _release(lease: Lease, arrived: Any) -> None:
     try:
         if arrived is not None:  # A dropped tensor's copy may still be on its way into the lease.
-            arrived.synchronize()
+            _wait(arrived)
     finally:
         lease.release()

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.core.records import Keep
+from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.backward import BackwardWatch
 from smdebug_lite.pytorch.heap import Heap
 from smdebug_lite.pytorch.models import Slot
@@ -58,7 +59,7 @@ class Gradients:
         optimized = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
         wait = _Wait(step)
         for slot in slots:
-            parameter = slot.parameter()
+            parameter = slot.home.parameter()
             if parameter is not None and id(parameter) in optimized:  # It may yet be thawed.
                 wait.for_update[id(parameter)] = slot.keep, parameter
             elif parameter is not None and parameter.requires_grad:
@@ -87,9 +88,7 @@ class Gradients:
             taken = [wait.for_update.pop(k, None) or wait.for_backward.pop(k, None) for k in keys]
             for keep, parameter in filter(None, taken):
                 if (gradient := parameter.grad) is not None:
-                    if isinstance(scale, Tensor):
-                        gradient = gradient / scale.to(gradient.device)
-                    self._recorder.save(wait.step, keep, gradient)
+                    self._recorder.save(wait.step, keep, _unscaled(gradient, scale))
             if any(taken):
                 wait.saw_update, wait.pending = True, {}
                 wait.for_backward.clear()
@@ -145,8 +144,18 @@ class Gradients:
         self._backward.switch(on)
 
 
+def _unscaled(gradient: Tensor, scale: object) -> object:
+    if not isinstance(scale, Tensor) or (own := sharding.if_local(gradient)) is None:
+        return gradient
+    value = own / scale.to(own.device)
+    return value if own is gradient else sharding.block_of(gradient)._replace(value=value)
+
+
 def _was_zeroed(gradient: Tensor, version: int) -> bool:
-    return gradient._version != version and not gradient.is_sparse and not gradient.any()
+    if gradient._version == version or gradient.is_sparse:
+        return False
+    own = sharding.if_local(gradient)
+    return own is not None and not own.any()
 
 
 def _was_cleared(wait: _Wait) -> bool:

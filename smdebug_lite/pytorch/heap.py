@@ -31,6 +31,6 @@ class Heap(NamedTuple):
         )
 
     def wrappers_of(self, module: nn.Module) -> list[nn.Module]:
-        """What torch.compile has made of `module`."""
+        """What torch.compile has made of `module`, or of DDP around it."""
         inner = ((w, vars(w).get("_modules", {}).get(compiled.WRAPPED)) for w in self.wrappers)
-        return [wrapper for wrapper, wrapped in inner if wrapped is module]
+        return [w for w, own in inner if own is not None and module in (own, compiled.replica(own))]

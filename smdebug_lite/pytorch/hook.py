@@ -150,6 +150,7 @@ class Hook(base.BaseHook):
         self._early_values: deque[tuple[str, list[Any]]] = deque(maxlen=64)
         self._module_requests = -1
         super()._start(resume, max_buffer_bytes)
+        self._has_peers = self._worker().world_size > 1
         if self._recorder:
             self._activations = Activations(self._recorder)
         if self._profiler:
@@ -219,7 +220,7 @@ class Hook(base.BaseHook):
         self._models.note_change(parent)
         if name == compiled.WRAPPED and compiled.is_wrapper(parent):
             for calls in self._calls:
-                if calls.model() is child:
+                if calls.model() in (child, compiled.replica(child)):
                     calls.adopt(parent)
             self._losses.adopt(parent, child)
 
@@ -260,6 +261,8 @@ class Hook(base.BaseHook):
         trains = grad_enabled and self.mode not in _NO_TRAINING
         self._pace.began(trains)
         was_due = self._selection is not None or self._counter.at is None
+        if self._has_peers and self._recorder and self._models.are_sharded():
+            self._recorder.expect_shards()
         step, gradients = self._begin_step(), self._gradients
         if gradients and gradients.waits:
             gradients.review(self.step - MAX_WAIT_STEPS)
@@ -273,7 +276,7 @@ class Hook(base.BaseHook):
         if step and selection:
             self._losses.note_due_step(step.plan)
             for slot in selection.values:
-                parameter = slot.parameter()
+                parameter = slot.home.parameter()
                 if parameter is not None and not nn.parameter.is_lazy(parameter):
                     self._recorder.save(step, slot.keep, parameter)
             if gradients and trains and selection.gradients:

@@ -10,13 +10,13 @@ import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from smdebug_lite.capture.plan import Plan, Wish
 from smdebug_lite.core.records import Keep
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch import compiled, sharding
 from smdebug_lite.pytorch.collection import CollectionManager
 
 GRADIENT_PREFIX = "gradient/"
@@ -34,19 +34,28 @@ class Part(NamedTuple):
     graph: nn.Module | None  # The compiled submodule that it lies in.
 
 
-class Slot(NamedTuple):
-    """Where a wanted parameter lives. Its module may swap the object, so it is looked up late."""
+class Home(NamedTuple):
+    """Where a parameter lives. Its module may swap the object, so it is looked up late."""
 
-    keep: Keep
     module: weakref.ref[nn.Module]
     attribute: str
+    fsdp: weakref.ref[Any] | None  # See `sharding.fsdp_parameters`.
 
     def parameter(self) -> nn.Parameter | None:
-        """The parameter that is there now."""
+        """The parameter that is there now; under FSDP2, in its sharded form."""
+        if self.fsdp is not None and (record := self.fsdp()) is not None:
+            return record.sharded_param
         module = self.module()
         if module is None or self.attribute not in module._parameters:
             return None
         return module._parameters[self.attribute]
+
+
+class Slot(NamedTuple):
+    """A wanted parameter."""
+
+    keep: Keep
+    home: Home
 
 
 class Tap(NamedTuple):
@@ -85,13 +94,14 @@ class Models:
         self._walked: set[int] = set()
         self._parents: list[weakref.ref[nn.Module]] = []
         self._children: list[int] = []
+        self._sharded = -1, False
         self.version = 0  # Grows when a model is added or changed.
 
     def add(self, model: nn.Module) -> str | None:
         """Register a model and return its label; None if it is registered already."""
         if any(root() is model for root in self._roots.values()):
             return None
-        label = name = getattr(model, "original_name", None) or type(model).__name__
+        label = name = getattr(model, "original_name", None) or sharding.class_name(model)
         number = 0
         while label in self._roots and self._roots[label]() is not None:
             number += 1
@@ -134,6 +144,13 @@ class Models:
         """The identities of all parameters."""
         return {id(parameter) for *_, parameter in parameters_in(self.walk())}
 
+    def are_sharded(self) -> bool:
+        """Whether this rank holds only a part of some parameter."""
+        if self._sharded[0] != self.version and sharding.may_exist():
+            counts = (sharding.block_count(found[-1]) for found in parameters_in(self.walk()))
+            self._sharded = self.version, any(count > 1 for count in counts)
+        return self._sharded[1]
+
     def walk(self) -> list[Part]:
         """Every module of every model."""
         parts: list[Part] = []
@@ -174,11 +191,11 @@ class Models:
         selection, numbers = Selection(), _numbers_to_try(plan)
         explicit = Plan(tuple(map(_without_built_in_patterns, plan.wishes)))
         parts = self.walk()
-        for part, attribute, _ in parameters_in(parts):
-            name = f"{part.label}_{part.plain_path}{'.' * bool(part.plain_path)}{attribute}"
+        for part, home, _ in parameters_in(parts):
+            name = f"{part.label}_{part.plain_path}{'.' * bool(part.plain_path)}{home.attribute}"
             for slots, prefix in ((selection.values, ""), (selection.gradients, GRADIENT_PREFIX)):
                 if keep := plan[prefix + name]:
-                    slots.append(Slot(keep, weakref.ref(part.module), attribute))
+                    slots.append(Slot(keep, home))
         in_graphs: dict[nn.Module, list[Tap]] = {}
         for part in parts:
             # The model's own tensors are taken where it is called, and a compiled submodule's at
@@ -200,14 +217,18 @@ class Models:
         return selection
 
 
-def parameters_in(parts: list[Part]) -> Iterator[tuple[Part, str, nn.Parameter]]:
-    """Each parameter with its module and attribute. Tied ones come once, by their first name."""
+def parameters_in(parts: list[Part]) -> Iterator[tuple[Part, Home, nn.Parameter]]:
+    """Each parameter with its module and home. Tied ones come once, by their first name."""
     seen: set[int] = set()
+    records = sharding.fsdp_parameters(part.module for part in parts)
     for part in parts:
         for attribute, parameter in part.module._parameters.items():
+            if record := records.get((id(part.module), attribute)):
+                parameter = record.sharded_param
             if parameter is not None and id(parameter) not in seen:
                 seen.add(id(parameter))
-                yield part, attribute, parameter
+                fsdp = weakref.ref(record) if record else None
+                yield part, Home(weakref.ref(part.module), attribute, fsdp), parameter
 
 
 def _without_built_in_patterns(wish: Wish) -> Wish:

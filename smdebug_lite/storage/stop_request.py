@@ -1,25 +1,38 @@
-"""The two small files by which another process has a job stop. They hold no code and no command."""
+"""The small files by which another process has a job stop. They hold no code and no command."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 from typing import Any
 
+from smdebug_lite.core.clock import now_us
 from smdebug_lite.storage.store import LocalStore
 
 # Says that the job should stop, and why.
 REQUEST = "stop_request.json"
-# The first worker's answer, where there are several: the step before which all of them stop.
-AGREEMENT = "stop_step.json"
+# Where there are several workers: their answers, as empty files <attempt>_<rank>_<step>.
+OFFERS = "stop_offers"
 
 _MAX_BYTES = 4096
 
 
 def request_stop(store: LocalStore, reason: str) -> None:
     """Ask the job that is writing this run to stop. A job that starts later is not affected."""
-    content = {"reason": reason[:500], "id": os.urandom(8).hex()}
+    content = {"reason": reason[:500], "id": os.urandom(8).hex(), "time_us": now_us()}
     store.put(REQUEST, json.dumps(content).encode())
+
+
+def offer_step(store: LocalStore, attempt: int, rank: int, step: int) -> None:
+    """Promise not to begin this step before all workers' offers are known."""
+    store.put(f"{OFFERS}/{attempt}_{rank}_{step}", b"")
+
+
+def offered_steps(store: LocalStore, attempt: int) -> dict[int, int]:
+    """The offers so far, by rank."""
+    names = (re.fullmatch(rf"{attempt}_(\d+)_(\d+)", name) for name in store.names(OFFERS))
+    return {int(name[1]): int(name[2]) for name in names if name}
 
 
 def read_note(store: LocalStore, key: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from smdebug_lite.core.vitals import (
 from smdebug_lite.exceptions import InvalidWorker, SMDebugValueError
 from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.storage.vitals import VitalsReader, row_type
+from smdebug_lite.trials.vitals_parts import Wholes
 
 _EMPTY = {
     STEPS: STEP_LAYOUT,
@@ -30,6 +31,8 @@ _EMPTY = {
     ACTIVATIONS: Layout(ACTIVATIONS, ActivationVitals._fields),
 }
 
+_STEP_COLUMNS = ("global_step", "step")
+
 Blocks = list[tuple[Layout, list[np.ndarray]]]
 
 
@@ -37,7 +40,8 @@ class Vitals:
     """One table as it was when asked for. `vitals["loss"]` is a column, with a value per row.
 
     In the tables of parameters and activations, a column has a row of values, one for each of
-    `layers`; NaN where a layer was not measured. `steps` are training steps.
+    `layers`; NaN where a layer was not measured. `steps` are training steps. `shards` says which
+    block the worker holds of each sharded parameter; norms are those of the whole all the same.
     """
 
     def __init__(self, table: str, blocks: Blocks) -> None:
@@ -98,13 +102,15 @@ class VitalsFollower:
     def __init__(self, store: LocalStore, on_damage: Callable[[str, str], None]) -> None:
         self._reader = VitalsReader(store, on_damage)
         self._tables: dict[str, dict[str, dict[tuple[Any, ...], Any]]] = {}
+        self._wholes: dict[tuple[Any, ...], Wholes] = {}
 
     def refresh(self) -> bool:
         """Take in new rows, and say whether there were any."""
         found = False
         for worker, layout, rows in self._reader.new_blocks():
             by_layout = self._tables.setdefault(worker, {}).setdefault(layout.table, {})
-            by_layout.setdefault((layout.columns, layout.layers), (layout, []))[1].append(rows)
+            by_layout.setdefault(_kind(layout), (layout, []))[1].append(rows)
+            self._wholes.clear()
             found = True
         return found
 
@@ -119,8 +125,45 @@ class VitalsFollower:
         if worker is not None and worker not in self._tables:
             raise InvalidWorker(worker, f" Those with vitals: {', '.join(self.workers()) or None}.")
         tables = self._tables.get(worker or min(self._tables, default=""), {})
-        blocks = list(tables.get(table, {}).values())
-        for _, rows in blocks:
-            if len(rows) > 1:
-                rows[:] = [np.frombuffer(b"".join(r.tobytes() for r in rows), rows[0].dtype)]
+        rewinds = _rewinds(_joined(tables.get(STEPS, {})))
+        blocks = []
+        for layout, rows in _joined(tables.get(table, {})):
+            if layout.parts > 1:
+                layout, rows = self._wholes_of(layout).fill(layout, rows)
+            for global_step, step in rewinds:
+                rows = rows[(rows["global_step"] >= global_step) | (rows["step"] < step)]
+            blocks.append((layout, [rows]))
         return Vitals(table, blocks)
+
+    def _wholes_of(self, layout: Layout) -> Wholes:
+        key = layout.table, _kind(layout)
+        if key not in self._wholes:
+            tables = (tables.get(layout.table, {}) for tables in self._tables.values())
+            parts = (_join(table[key[1]][1]) for table in tables if key[1] in table)
+            self._wholes[key] = Wholes(layout, parts)
+        return self._wholes[key]
+
+
+def _kind(layout: Layout) -> tuple[Any, ...]:
+    return layout.columns, layout.layers, layout.parts, layout.group
+
+
+def _join(rows: list[np.ndarray]) -> np.ndarray:
+    if len(rows) > 1:
+        rows[:] = [np.frombuffer(b"".join(r.tobytes() for r in rows), rows[0].dtype)]
+    return rows[0]
+
+
+def _joined(by_layout: dict[tuple[Any, ...], Any]) -> list[tuple[Layout, np.ndarray]]:
+    return [(layout, _join(rows)) for layout, rows in by_layout.values()]
+
+
+def _rewinds(blocks: list[tuple[Layout, np.ndarray]]) -> list[tuple[int, int]]:
+    """Where a job went back to a checkpoint. From that step on, earlier rows are superseded."""
+    if not blocks:
+        return []
+    global_steps, steps = (np.concatenate([rows[c] for _, rows in blocks]) for c in _STEP_COLUMNS)
+    order = np.argsort(global_steps, kind="stable")
+    global_steps, steps = global_steps[order], steps[order]
+    back = 1 + np.flatnonzero(steps[1:] <= steps[:-1])
+    return list(zip(global_steps[back].tolist(), steps[back].tolist(), strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -59,7 +60,7 @@ class Listener(Protocol):
 class Flight:
     """An adapter keeps `phase`, `step` and `batch_shapes` current, for stalls and errors.
 
-    `log` is None on a worker that writes nothing.
+    `log` is None on a worker that cannot write.
     """
 
     def __init__(
@@ -71,6 +72,8 @@ class Flight:
         stall_seconds: float,
     ) -> None:
         self.budget = Budget(overhead_budget)
+        self.has_peers = log is not None and log.attempt.world_size > 1
+        self.is_follower = log is not None and log.is_follower
         self.phase = BETWEEN_STEPS
         self.beats = 0  # Grows with each change of phase.
         self.step = 0
@@ -84,27 +87,32 @@ class Flight:
         self._counts: Counter[str] = Counter()
         self._reported_error: int | None = None
         self._training_thread = threading.get_ident()
-        self._process = psutil.Process()
-        self._memory, self._memory_at = 0, -np.inf
+        self._process: psutil.Process | None = None
+        self._memory, self._memory_at = np.nan, -np.inf
         self._memory_due = 0
         self._stall_seconds = stall_seconds
         self._stall_watch = StallWatch(lambda: self.beats, self._stall_limit, self._stalled)
 
-    def memory_bytes(self) -> int:
+    def memory_bytes(self) -> float:
         """The process's resident memory, as of at most 0.1 s, and a 32nd of the run, ago."""
         now, step = time.monotonic(), self.steps_seen
         if now - self._memory_at >= _MEMORY_SECONDS or step >= self._memory_due:
-            self._memory, self._memory_at = self._process.memory_info().rss, now
+            with contextlib.suppress(psutil.Error, OSError):  # There may be no /proc of ours.
+                self._process = self._process or psutil.Process()
+                self._memory = self._process.memory_info().rss
+            self._memory_at = now
             self._memory_due = step + 1 + step // 32  # So that a short, fast run shows a leak.
         return self._memory
 
-    def add_step(self, at: StepId, time_us: int, vitals: StepVitals) -> None:
+    def add_step(
+        self, at: StepId, time_us: int, vitals: StepVitals, layout: Layout = STEP_LAYOUT
+    ) -> None:
         """Record a training step that has ended, and profile the next ones if it has got slow."""
         self.steps_seen += 1
         self._training_thread = threading.get_ident()
         self.history.append((at.mode_step, vitals))
         if self._log:
-            self._log.add(STEP_LAYOUT, (at.step, at.mode_step, time_us, vitals))
+            self._log.add(layout, (at.step, at.mode_step, time_us, vitals))
         seconds = vitals.step_seconds - vitals.recorder_seconds
         # A pause between steps, for a checkpoint or a person, must not buy a burst of probes.
         waited = vitals.data_seconds
@@ -115,6 +123,8 @@ class Flight:
             measured = {k: v for k, v in vitals._asdict().items() if v == v or k == "loss"}
             if not measured.pop("has_loss"):
                 del measured["loss"]
+            if layout.parts > 1:  # Only a reader can add up the ranks' parts.
+                measured.pop("gradient_norm", None)
             self._listener.on_vitals({"step": at.mode_step, **measured})
 
     def add_evaluation(self, global_step: int, step: int, loss: float) -> None:
@@ -129,7 +139,7 @@ class Flight:
             self.budget.stored(4 * values.size)
 
     def spike(
-        self, step: int, optimizer: int, loss: float, gradient_norm: float
+        self, step: int, optimizer: int, loss: float, gradient_norm: float, of_shards: bool = False
     ) -> Incident | None:
         """Take in a step's loss and norm. Gives an incident, to capture and report, for a spike."""
         if optimizer not in self._spikes:
@@ -143,7 +153,8 @@ class Flight:
             if in_loss
             else ("gradient norm", gradient_norm, norms.level)
         )
-        message = f"The {what} jumped to {value:.4g}, from about {usual:.4g}."
+        whose = " of this rank's shards" * (of_shards and not in_loss)
+        message = f"The {what}{whose} jumped to {value:.4g}, from about {usual:.4g}."
         return Incident(
             "spike", step, message, where=what, evidence={"value": value, "usual": usual}
         )

@@ -38,11 +38,12 @@ class FlightLog:
         max_capture_bytes: int,
     ) -> None:
         self._recorder = recorder
-        self._store, self._attempt = recorder.store, recorder.attempt
+        self._store, self.attempt = recorder.store, recorder.attempt
+        self.is_follower = recorder.follower
         self._save_data, self._capture_bytes_left = save_data, max_capture_bytes
-        self._writer = VitalsWriter(self._store, self._attempt.number, self._attempt.worker)
+        self._writer = VitalsWriter(self._store, self.attempt.number, self.attempt.worker)
         self._curves = None
-        if tensorboard_dir and self._attempt.worker == "worker_0":
+        if tensorboard_dir and self.attempt.worker == "worker_0":
             self._curves = VitalsCurves(os.path.join(tensorboard_dir, "vitals"))
         self._rows: deque[tuple[Layout, Row]] = deque()
         self._numbers = itertools.count()
@@ -59,7 +60,7 @@ class FlightLog:
 
     def report(self, incident: Incident, text: str | None = None) -> None:
         """Write an incident now, and `text` beside it. For any thread."""
-        attempt, number = self._attempt, next(self._numbers)
+        attempt, number = self.attempt, next(self._numbers)
         incident.worker, incident.time_us = attempt.worker, now_us()
         if text is not None:
             key = incident_key(attempt.number, number, attempt.worker, ".txt")

@@ -11,10 +11,11 @@ import numpy as np
 from smdebug_lite.capture.flight.flight import Flight
 from smdebug_lite.capture.flight.triggers import CoolDown
 from smdebug_lite.capture.recorder import OpenStep
+from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
 from smdebug_lite.pytorch.watching.inventory import Inventory
-from smdebug_lite.pytorch.watching.origin import Investigation, Origin
+from smdebug_lite.pytorch.watching.origin import BEGAN_HERE, Investigation, Origin
 from smdebug_lite.pytorch.watching.probes import is_measurable
 from smdebug_lite.pytorch.watching.provenance import kind_of
 from smdebug_lite.pytorch.watching.readings import value_of
@@ -88,11 +89,13 @@ class Anomalies:
         record.spike_checked = record.has_norms_now()
         loss = record.loss() if before_update else math.nan
         norm = record.gradient_norm() if record.spike_checked else math.nan
-        incident = self._flight.spike(record.at.mode_step, record.optimizer or 0, loss, norm)
+        step, of_shards = record.at.mode_step, record.layout.parts > 1
+        incident = self._flight.spike(step, record.optimizer or 0, loss, norm, of_shards)
         if incident is None:
             return
         named = zip(self._inventory.layout.layers, self._inventory.parameters(), strict=True)
-        weights = {name: p for name, p in named if is_measurable(p) and before_update}
+        wanted = before_update and not self._flight.is_follower  # The first rank has the same.
+        weights = {name: p for name, p in named if wanted and is_measurable(p)}
         gradients = {f"gradient/{n}": p.grad for n, p in weights.items() if p.grad is not None}
         batch = record.kept.batch(with_locals=before_update)
         self._flight.report(
@@ -114,7 +117,7 @@ class Anomalies:
 
     def _has_bad_gradient(self) -> bool:
         """A norm overflows sooner than the values do."""
-        gradients = (parameter.grad for parameter in self._inventory.parameters())
+        gradients = (sharding.local(p.grad) for p in self._inventory.parameters())
         return any(kind_of(g.detach()) for g in gradients if g is not None and is_measurable(g))
 
     def _investigate(
@@ -126,8 +129,8 @@ class Anomalies:
         self.busy = True
         try:
             earlier = list(self._earlier)
-            order = self._activations.order
-            return question(Investigation(record, earlier, self._inventory, self._models, order))
+            known = self._inventory, self._models, self._activations.order, self._flight.has_peers
+            return question(Investigation(record, earlier, *known))
         finally:
             self.busy = False
 
@@ -136,6 +139,9 @@ class Anomalies:
             return
         self._recovered, self._bad_step = False, self._flight.step
         self._cool_down.allows(self._bad_step)
+        if origin.incident.evidence.get(BEGAN_HERE) is False:
+            self._flight.report(origin.incident)
+            return
         layout = self._inventory.layout
         steps = [r for r in self._earlier if r.layout is layout]
         norms = np.full((len(steps), len(layout.layers)), np.nan, np.float32)

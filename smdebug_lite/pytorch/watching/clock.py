@@ -44,10 +44,11 @@ class Times:
         """The time in each phase."""
         seconds = [ns * 1e-9 for ns in self.host_ns]
         if 0 < len(self.events) < _MAX_EVENTS:
-            self.events[-1][2].synchronize()
             seconds = [0.0] * 8
             for phase, start, end in self.events:
-                seconds[phase] += start.elapsed_time(end) / 1e3
+                start.synchronize()  # They may lie in different streams.
+                end.synchronize()
+                seconds[phase] += max(0.0, start.elapsed_time(end)) / 1e3
         if self.loader_ns:  # Then the wait for data is known, and the rest of a gap is not that.
             idle = seconds[DATA] + seconds[OTHER]
             seconds[DATA] = min(self.loader_ns / 1e9, idle)
@@ -135,5 +136,5 @@ class PhaseClock:
         if len(self.times.events) < _MAX_EVENTS and not torch.cuda.is_current_stream_capturing():
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record(torch.cuda.current_stream(self.device))
-            if start is not None:
+            if start is not None and start.device == self._event.device:
                 self.times.events.append((phase, start, self._event))

@@ -1,8 +1,8 @@
 """The modules at whose calls a phase begins and ends.
 
 Those are the watched models. A script may go round a model's own call, with `.forward()` or by
-calling its parts, so its children stand in until the model itself is seen. Other models in the
-process, such as a teacher, are timed, so that their time is not taken for a wait for data.
+calling its parts, so its children stand in until the model itself is seen to train. Other models in
+the process, such as a teacher, are timed, so that their time is not taken for a wait for data.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from smdebug_lite.core.faults import Faults
@@ -79,7 +80,8 @@ class Entries:
         if in_graph is not None:
             entry.in_graph, self.last_name = in_graph, label
             self.saw_graph |= in_graph
-            if self._parts:
+            # A LightningModule may be called itself to validate, and part by part to train.
+            if self._parts and (in_graph or torch.is_grad_enabled()):
                 _remove(self._parts.pop(label, []))
         return entry
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from smdebug_lite.core.vitals import PARAMETERS, Layout, ParameterVitals
+from smdebug_lite.core import vitals
+from smdebug_lite.core.vitals import PARAMETERS, STEP_LAYOUT, Layout, ParameterVitals
+from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.heap import Heap
-from smdebug_lite.pytorch.models import Models, parameters_in
+from smdebug_lite.pytorch.models import Home, Models, parameters_in
 from smdebug_lite.pytorch.optimizers import parameters_of
 
 _ABSENT = nn.Parameter(requires_grad=False)
@@ -26,46 +28,70 @@ class Holder:
 
 
 class Inventory:
-    """Follows the models as they change."""
+    """Follows the models as they change. With `fingerprints`, the layout has that column."""
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: Models, fingerprints: bool) -> None:
+        self.step_layout = STEP_LAYOUT
+        self._columns = ParameterVitals._fields + (vitals.FINGERPRINT,) * fingerprints
         self.layout = Layout(PARAMETERS, ParameterVitals._fields)
         self._models = models
         self._version = -1
-        self._slots: list[tuple[weakref.ref[nn.Module], str]] = []
+        self._homes: list[Home] = []
         self._holders: weakref.WeakKeyDictionary[Optimizer, Holder] = weakref.WeakKeyDictionary()
         self._searched = False
         self._numbered = 0
 
     def parameter(self, place: int) -> Tensor:
         """The parameter at a place in `layout`; an empty one if it is gone."""
-        reference, attribute = self._slots[place]
-        module = reference()
-        if module is None or attribute not in module._parameters:
-            return _ABSENT
-        parameter = module._parameters[attribute]
+        parameter = self._homes[place].parameter()
         return _ABSENT if parameter is None else parameter
 
     def parameters(self) -> list[Tensor]:
         """All of them, in the order of `layout`."""
-        return [self.parameter(place) for place in range(len(self._slots))]
+        return [self.parameter(place) for place in range(len(self._homes))]
+
+    def in_graph(self, place: int) -> Tensor:
+        """The parameter as autograd knows it."""
+        fsdp = self._homes[place].fsdp
+        parameter = self.parameter(place) if fsdp is None else sharding.gathered(fsdp())
+        return _ABSENT if parameter is None else parameter
+
+    def gradient(self, place: int) -> Tensor | None:
+        """This rank's elements of a parameter's gradient, as far as it is accumulated."""
+        gradient, fsdp = self.parameter(place).grad, self._homes[place].fsdp
+        if gradient is None and fsdp is not None:
+            gradient = sharding.unreduced_gradient(fsdp())
+        return gradient if type(gradient) is Tensor else sharding.if_local(gradient)
+
+    def exchanges_activations(self) -> bool:
+        """Whether the forward pass is known to take in values that other ranks have computed."""
+        spread = map(sharding.is_distributed, map(self.in_graph, range(len(self._homes))))
+        return any(spread) or "SyncBatchNorm" in self.layout.kinds
 
     def update(self) -> bool:
         """Take in changes to the models, and say whether there were any."""
         if self._version == self._models.version:
             return False
         found = list(parameters_in(self._models.walk()))
-        self._slots = [(weakref.ref(part.module), attribute) for part, attribute, _ in found]
+        self._homes = [home for _, home, _ in found]
         several = len({part.label for part, _, _ in found}) > 1
-        names = (f"{p.name}.{name}" if p.plain_path or several else name for p, name, _ in found)
-        lazy = [nn.parameter.is_lazy(parameter) for *_, parameter in found]
+        names = (f"{p.name}." * bool(p.plain_path or several) + h.attribute for p, h, _ in found)
+        parameters = [parameter for *_, parameter in found]
+        lazy = list(map(nn.parameter.is_lazy, parameters))
+        parts, group = sharding.ranks_of(parameters)
         self.layout = Layout(
             PARAMETERS,
-            ParameterVitals._fields,
+            vitals.columns_of_parts(self._columns) if parts > 1 else self._columns,
             tuple(names),
-            tuple(type(part.module).__name__ for part, _, _ in found),
-            tuple(0 if later else p.numel() for later, (*_, p) in zip(lazy, found, strict=True)),
+            tuple(sharding.class_name(part.module) for part, _, _ in found),
+            tuple(0 if later else p.numel() for later, p in zip(lazy, parameters, strict=True)),
+            tuple(map(sharding.label, parameters)) if parts > 1 else (),
+            parts,
+            group,
         )
+        columns = vitals.columns_of_parts(STEP_LAYOUT.columns)
+        of_parts = Layout(vitals.STEPS, columns, parts=parts, group=group)
+        self.step_layout = of_parts if parts > 1 else STEP_LAYOUT
         self._version = -1 if any(lazy) else self._models.version
         for holder in self._holders.values():
             holder.groups = -1

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.activations import tensors_in
 
 # Of a step's earlier calls, no more than this is kept alive.
@@ -83,6 +84,7 @@ class KeptCalls:
         functions that are running.
         """
         tensors = [t for c in ([call] if call else self.calls) for t in c.tensors]
+        tensors = [own for own in map(sharding.if_local, tensors) if own is not None]
         batch = {f"batch/input_{number}": tensor for number, tensor in enumerate(tensors)}
         if with_locals and self.calls and self.calls[-1].tensors and call in (None, self.calls[-1]):
             first = self.calls[-1].tensors[0]

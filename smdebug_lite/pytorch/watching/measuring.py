@@ -18,12 +18,14 @@ from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.vitals import StepVitals
+from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.internals import backward_id
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
 from smdebug_lite.pytorch.watching.anomalies import Anomalies
 from smdebug_lite.pytorch.watching.clock import FORWARD, RECORDER, PhaseClock
 from smdebug_lite.pytorch.watching.inventory import Holder, Inventory
+from smdebug_lite.pytorch.watching.own_gradient import OwnGradient
 from smdebug_lite.pytorch.watching.probes import GradientNorms, UpdateProbe, is_measurable
 from smdebug_lite.pytorch.watching.readings import Late, Reader, is_ready, value_of
 from smdebug_lite.pytorch.watching.record import StepRecord
@@ -46,11 +48,14 @@ class Measuring:
         faults: Faults,
     ) -> None:
         self.record: StepRecord | None = None
-        self.inventory = Inventory(models)
+        self.inventory = Inventory(models, fingerprints=flight.has_peers)
         self._flight, self._budget, self._clock, self._models = flight, flight.budget, clock, models
         self._reader = Reader()
         self._activations = ActivationProbe(models, self._reader, faults)
         self.anomalies = Anomalies(flight, models, self.inventory, self._activations, open_step)
+        self._own = (
+            OwnGradient(self.inventory, self._on_own_sum, faults) if flight.has_peers else None
+        )
         self._late: deque[StepRecord] = deque()
         self._evaluations: deque[tuple[int, int, Any]] = deque()
         self._probing_seconds: float | None = None  # Not None while activations are taken.
@@ -97,7 +102,7 @@ class Measuring:
         self.stop_probing()
         left = {}
         for number, place in self._witnesses.items():
-            if (gradient := self.inventory.parameter(place).grad) is not None:
+            if (gradient := self.inventory.gradient(place)) is not None:
                 left[number] = gradient
         # Gradients that are cleared within a step went unused, and their loss with them.
         if afresh or (record.passes and self._witnesses and not left):
@@ -106,12 +111,21 @@ class Measuring:
             record.stale = {number: self._reader.read(g.any()) for number, g in left.items()}
         record.passes += 1
         record.scaled, self._scale, record.norms = scale is not None, scale, None
+        if loss is not None and type(loss) is not Tensor:
+            loss = sharding.if_local(loss)
         if loss is not None and len(record.losses) < _MAX_LOSSES:
             record.losses.append(self._reader.read(loss))
+        if self._own:
+            self._own.backward_begins()
+
+    def expect_no_more_passes(self) -> None:
+        """The running backward pass is its step's last, though the step before had more."""
+        self._passes_expected = 1
 
     def backward_ended(self, record: StepRecord) -> None:
         """Look at the gradients before the script clips them, which spreads a NaN to all."""
-        step, now = record.at.mode_step, not record.losses or type(record.losses[-1]) is not Late
+        step, losses = record.at.mode_step, record.losses
+        now = self._clock.device is None and (not losses or type(losses[-1]) is not Late)
         if record.passes >= self._passes_expected and self._budget.due(
             GRADIENTS, step, self._turns
         ):
@@ -119,7 +133,7 @@ class Measuring:
         elif now and not record.scaled:
             # A NaN flows back to the first layer, so one small gradient there shows most of them.
             for place in self._witnesses.values():
-                if (gradient := self.inventory.parameter(place).grad) is not None:
+                if (gradient := self.inventory.gradient(place)) is not None:
                     total = sum(gradient.tolist()) if _is_short(gradient) else gradient.sum().item()
                     record.looked_finite = total - total == 0
                     if not record.looked_finite:
@@ -160,7 +174,9 @@ class Measuring:
         self.anomalies.look_for_spike(record, before_update=True)
         if sampled:
             start = perf_counter()
-            record.update = UpdateProbe(self.inventory.parameters(), self._reader)
+            record.update = UpdateProbe(
+                self.inventory.parameters(), self._reader, self.inventory.layout
+            )
             self._update_seconds = perf_counter() - start
 
     def update_ended(self, record: StepRecord) -> None:
@@ -170,7 +186,7 @@ class Measuring:
         else:
             record.times.add(self._clock.take())
         device = self._clock.device
-        on_device = math.nan if device is None else torch.cuda.memory_allocated(device)
+        on_device = math.nan if device is None else _allocated(device)
         record.memory = self._flight.memory_bytes(), on_device
 
     def end(self) -> None:
@@ -188,7 +204,8 @@ class Measuring:
 
     def add_evaluation(self, global_step: int, loss: Tensor) -> None:
         """Record an evaluation's loss, after the latest training step."""
-        self._evaluations.append((global_step, self._flight.step, self._reader.read(loss)))
+        if (own := sharding.if_local(loss)) is not None:
+            self._evaluations.append((global_step, self._flight.step, self._reader.read(own)))
         self.write(wait=len(self._evaluations) > _MAX_LATE_EVALUATIONS)
 
     def write(self, wait: bool) -> None:
@@ -205,20 +222,26 @@ class Measuring:
         """Take any hooks off."""
         self._probing_seconds = None
         self._activations.end()
+        if self._own:
+            self._own.remove()
+
+    def _on_own_sum(self, place: int, total: Tensor) -> None:
+        if (record := self.record) and len(record.own_sums) < _MAX_LOSSES:
+            record.own_place = place
+            record.own_sums.append(self._reader.read(total))
 
     def _measure_gradients(self, record: StepRecord, scale: Any) -> None:
         start = perf_counter()
-        record.norms = GradientNorms.measure(self.inventory.parameters(), scale, self._reader)
+        parameters, parts = self.inventory.parameters(), self.inventory.layout.parts
+        record.norms = GradientNorms.measure(parameters, scale, self._reader, parts)
         self._budget.spent(GRADIENTS, perf_counter() - start)
 
     def _choose_witness(self, number: int, holder: Holder) -> None:
-        gradients = (
-            (place, self.inventory.parameter(place).grad) for place in sorted(holder.places)
-        )
+        gradients = ((place, self.inventory.gradient(place)) for place in sorted(holder.places))
         dense = [
             (g.numel(), place)
             for place, g in gradients
-            if g is not None and not g.is_sparse and is_measurable(g)
+            if g is not None and not g.is_sparse and is_measurable(g) and g.numel()
         ]
         if dense:  # The smaller of the first layer's two, unless both are large.
             first = min(dense[:2])
@@ -244,7 +267,13 @@ class Measuring:
             flight.add_layers(self._activations.layout(sample), at, time_us, sample.table())
         record.update = record.activations = record.times = None
         self.anomalies.step_read(record, loss, norm)
-        flight.add_step(at, time_us, vitals)
+        flight.add_step(at, time_us, vitals, self.inventory.step_layout)
+
+
+def _allocated(device: torch.device) -> int:
+    """As `memory_allocated`, which flattens and sorts every statistic of the allocator."""
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    return statistics.get("allocated_bytes", {}).get("all", {}).get("current", 0)
 
 
 def _is_short(tensor: Tensor) -> bool:

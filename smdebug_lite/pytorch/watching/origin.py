@@ -14,15 +14,18 @@ from typing import Any
 from torch import Tensor
 
 from smdebug_lite.core.vitals import Incident
+from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.inventory import Inventory
 from smdebug_lite.pytorch.watching.kept import KeptCall
 from smdebug_lite.pytorch.watching.probes import is_measurable
-from smdebug_lite.pytorch.watching.provenance import BATCH, STATE, Cause, kind_of
+from smdebug_lite.pytorch.watching.provenance import BATCH, STATE, Cause, MayCommunicate, kind_of
 from smdebug_lite.pytorch.watching.record import StepRecord
 from smdebug_lite.pytorch.watching.replay import ModuleCall, replay, why_unsafe
 
 INPUT_BATCH, LOSS_FUNCTION = "input batch", "loss function"
+# In the evidence of a job of several ranks: whether it was bad here before any exchange, or None.
+BEGAN_HERE = "began_here"
 
 _MAX_REPLAYS = 16
 _NAMES_LISTED = 10
@@ -46,14 +49,19 @@ class Investigation:
         inventory: Inventory,
         models: Models,
         order: list[str],
+        has_peers: bool,
     ) -> None:
+        self._has_peers, self._met_collective = has_peers, False
         self._record, self._earlier = record, earlier
         self._inventory, self._models, self._order = inventory, models, order
         self._not_replayed = "the model's call was not seen"
 
     def of_spoiled_weights(self) -> Origin | None:
         """If weights are not finite, the fault lies in an earlier step."""
-        names, parameters = self._inventory.layout.layers, self._inventory.parameters()
+        names, parameters = (
+            self._inventory.layout.layers,
+            map(sharding.local, self._inventory.parameters()),
+        )
         measurable = ((n, p) for n, p in zip(names, parameters, strict=True) if is_measurable(p))
         spoiled = [name for name, parameter in measurable if kind_of(parameter.detach())]
         if not spoiled:
@@ -62,7 +70,7 @@ class Investigation:
         for record in self._earlier:
             if record.gradient_norm() == math.inf and not record.scaled:
                 self._not_replayed = "the update had spoiled the weights before that was known"
-                return self.by_boundary(record)
+                return self._from_elsewhere(record) or self.by_boundary(record)
         last = self._earlier[-1] if self._earlier else None
         if last is None or not (last.norms or last.looked_finite):
             when = "after the step before" if last else "before the first step"
@@ -87,17 +95,18 @@ class Investigation:
                 return self._in_batch(name.removeprefix("batch/"), str(kind), batch)
         if self._not_replayed:
             message = f"The loss is {record.loss()}. Origin unknown: {self._no_replay()}"
-            origin = self._origin(record, "unknown", None, message, {})
+            mixed = self._met_collective or self._inventory.exchanges_activations()
+            origin = self._origin(record, "unknown", None, message, {}, None if mixed else True)
         else:
             message = f"The model's output is sound, but the loss made from it is {record.loss()}."
-            origin = self._origin(record, "loss", LOSS_FUNCTION, message, {})
+            origin = self._origin(record, "loss", LOSS_FUNCTION, message, {}, True)
         origin.groups.append((batch, True))
         return origin
 
     def of_gradients(self) -> Origin:
         """The loss is finite, and some gradients are not."""
-        origin = self.of_spoiled_weights() or self._by_replay(backward=True)
-        return origin or self.by_boundary(self._record)
+        origin = self.of_spoiled_weights() or self._from_elsewhere(self._record)
+        return origin or self._by_replay(backward=True) or self.by_boundary(self._record)
 
     def by_boundary(self, record: StepRecord) -> Origin:
         """Gradients flow from the last layer to the first, and are finite until the origin."""
@@ -130,9 +139,23 @@ class Investigation:
                 message += " They are so from the last layer on, which points to the loss function."
         if self._not_replayed:
             message += f" That is what the gradients' norms show; {self._no_replay()}"
-        origin = self._origin(record, phase, where, message, evidence)
+        was_bad = record.own_gradient_was_finite() is False
+        here = True if was_bad and not self._inventory.exchanges_activations() else None
+        origin = self._origin(record, phase, where, message, evidence, here)
         origin.groups.append((record.kept.batch(with_locals=record is self._record), True))
         return origin
+
+    def _from_elsewhere(self, record: StepRecord) -> Origin | None:
+        """If a gradient was finite as this rank made it, and is not once it has been averaged."""
+        norms = record.norms.by_place() if record.norms else {}
+        averaged = [norms[record.own_place]] if record.own_place in norms else []
+        if averaged == [0] and record.layout.parts > 1:  # This rank's shard of it may be empty.
+            averaged = list(norms.values())
+        if not (record.own_gradient_was_finite() and math.inf in averaged):
+            return None
+        message = "This rank's own loss and gradients were finite. Another rank's were not."
+        self._not_replayed = "the fault is another rank's"
+        return self._origin(record, "communication", None, message, {}, False)
 
     def _by_replay(self, backward: bool) -> Origin | None:
         calls = self._record.kept.calls[-_MAX_REPLAYS:]
@@ -141,6 +164,9 @@ class Investigation:
             try:
                 unsafe = why_unsafe(call)
                 outcome = None if unsafe else replay(call, backward)
+            except MayCommunicate as operation:
+                unsafe, outcome = f"it calls {operation}, which may involve other ranks", None
+                self._met_collective = True
             except Exception as error:  # Out of memory, for one.
                 unsafe, outcome = f"that raised {type(error).__name__}", None
             self._not_replayed = unsafe or self._not_replayed
@@ -164,7 +190,8 @@ class Investigation:
             evidence.update(operation=cause.name, largest_input=cause.largest_input)
             size = cause.largest_input
             message += "." if size is None else f", from values of size up to {size:.3g}."
-        origin = self._origin(self._record, phase, where, message, evidence)
+        here = None if cause.source == STATE else True  # DDP hands buffers from rank to rank.
+        origin = self._origin(self._record, phase, where, message, evidence, here)
         if place:
             inputs = {f"origin/input_{n}": tensor for n, tensor in enumerate(place.inputs)}
             state = {f"origin/{key}": value for key, value in _state_of(place).items()}
@@ -182,7 +209,7 @@ class Investigation:
             rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
             message = f"The batch holds {kind}, in row {rows[0]} of {name}." if rows else message
             evidence["rows"] = rows[:_NAMES_LISTED]
-        origin = self._origin(self._record, "batch", INPUT_BATCH, message, evidence)
+        origin = self._origin(self._record, "batch", INPUT_BATCH, message, evidence, True)
         origin.groups.append((batch, True))
         return origin
 
@@ -195,9 +222,17 @@ class Investigation:
         return f"the step was not run again, because {self._not_replayed}."
 
     def _origin(
-        self, record: StepRecord, phase: str, where: str | None, message: str, evidence: Any
+        self,
+        record: StepRecord,
+        phase: str,
+        where: str | None,
+        message: str,
+        evidence: Any,
+        began_here: bool | None = None,
     ) -> Origin:
         evidence = {**evidence, "loss": record.loss(), "replayed": not self._not_replayed}
+        if self._has_peers:
+            evidence[BEGAN_HERE] = began_here
         return Origin(Incident("non_finite", record.at.mode_step, message, phase, where, evidence))
 
 

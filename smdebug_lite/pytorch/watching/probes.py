@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from smdebug_lite.core.vitals import FINGERPRINT, Layout
+from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.internals import unobserved
 from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
 
@@ -20,6 +23,10 @@ SAMPLE_SIZE = 1 << 13
 _LARGE = 1 << 16
 _CHUNK = 1 << 18
 _HALVES = (torch.float16, torch.bfloat16)
+_INTEGERS = {1: torch.int8, 2: torch.int16}
+_PRIME = (1 << 24) - 3  # The vitals are float32, which holds every whole number below it.
+# Other libraries' marks on a plain tensor that is a rank's own part: FSDP1, DeepSpeed, Megatron.
+_PART_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "tensor_model_parallel")
 
 
 def is_measurable(tensor: Tensor) -> bool:
@@ -31,7 +38,7 @@ def is_measurable(tensor: Tensor) -> bool:
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Each tensor's Euclidean norm, in float32 or better, on the first one's device."""
     first = tensors[0]
-    alike = all(t.dtype is first.dtype and not t.is_sparse for t in tensors)
+    alike = all(t.dtype is first.dtype and t.layout is torch.strided for t in tensors)
     if alike and first.is_cpu and first.dtype is torch.float32:
         if all(t.is_cpu and t.numel() <= _LARGE for t in tensors):
             return torch.stack(torch._foreach_norm(list(tensors)))
@@ -48,6 +55,8 @@ def _norm(tensor: Tensor) -> Tensor:
         # On a CPU, `norm` is slower than this, and loses digits on a large tensor.
         chunks = (chunk.float() for chunk in tensor.reshape(-1).split(_CHUNK))
         return torch.stack([torch.dot(chunk, chunk) for chunk in chunks]).sum().sqrt()
+    if tensor.dtype in _HALVES:
+        return torch.linalg.vector_norm(tensor, dtype=torch.float32)
     exact = tensor.is_complex() or tensor.dtype is torch.float64
     return torch.linalg.vector_norm(tensor if exact else tensor.float())
 
@@ -58,29 +67,44 @@ class GradientNorms:
 
     places: list[int]
     reading: Any
+    factors: list[float] | None = None  # They make a rank's norms its parts of the whole's.
 
     @classmethod
-    def measure(cls, parameters: list[Tensor], scale: Any, reader: Reader) -> GradientNorms:
+    def measure(
+        cls, parameters: list[Tensor], scale: Any, reader: Reader, parts: int
+    ) -> GradientNorms:
         """`scale` is the loss scale that the gradients still carry, or None."""
         places, gradients = [], []
         for place, parameter in enumerate(parameters):
             gradient = parameter.grad
-            if gradient is not None and (type(gradient) is Tensor or is_measurable(gradient)):
+            if gradient is not None and (
+                type(gradient) is Tensor or is_measurable(gradient := sharding.local(gradient))
+            ):
                 places.append(place)
                 gradients.append(gradient.detach() if gradient.requires_grad else gradient)
         if not gradients:
             return cls([], [])
         values = norms(gradients)
-        return cls(places, reader.read(values if scale is None else values / scale))
+        if scale is not None:
+            values = values / (scale.to(values.device) if isinstance(scale, Tensor) else scale)
+        if parts == 1:
+            return cls(places, reader.read(values))
+        whole: list[Any] = [parameters[place].grad for place in places]
+        return cls(places, reader.read(values), _part_factors(whole, parts))
+
+    def values(self) -> list[float]:
+        """Waits for them."""
+        values = value_of(self.reading)
+        return list(map(operator.mul, values, self.factors)) if self.factors else values
 
     def by_place(self) -> dict[int, float]:
-        """Waits for them. One that is not finite is infinite."""
-        values = (n if n == n else math.inf for n in value_of(self.reading))
+        """One that is not finite is infinite."""
+        values = (n if n == n else math.inf for n in self.values())
         return dict(zip(self.places, values, strict=True))
 
     def total(self, among: frozenset[int] | None = None) -> float:
         """The global norm, of all or of some."""
-        values = value_of(self.reading)
+        values = self.values()
         if among is not None and not among.issuperset(self.places):
             values = [n for place, n in zip(self.places, values, strict=True) if place in among]
         norm = math.hypot(*values) if values else math.nan
@@ -90,11 +114,19 @@ class GradientNorms:
 class UpdateProbe:
     """The weights' norms before an update, and the size of that update."""
 
-    def __init__(self, parameters: list[Tensor], reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, parameters: list[Tensor], reader: Reader, layout: Layout) -> None:
+        self._reader, self._layout = reader, layout
         self._trainable = [parameter.requires_grad for parameter in parameters]
-        self._places = [n for n, p in enumerate(parameters) if is_measurable(p) and p.numel()]
-        weights = [parameters[place].detach() for place in self._places]
+        own = list(map(sharding.local, parameters))
+        self._places = [n for n, p in enumerate(own) if is_measurable(p) and p.numel()]
+        weights = [own[place].detach() for place in self._places]
+        self._factors: list[float] = []
+        self._empty: list[int] = []
+        if layout.parts > 1:
+            self._factors = _part_factors([parameters[n] for n in self._places], layout.parts)
+            self._empty = [n for n, p in enumerate(own) if layout.shards[n] and not p.numel()]
+        self._sums: Any = []
+        self._no_replicas: list[int] = []
         self._shares = [1 / _stride(weight) for weight in weights]
         self._weights: Any = []
         self._updates: Any = []
@@ -105,13 +137,19 @@ class UpdateProbe:
                 self._weights = reader.read(norms(weights))
                 self._before = [_sample(weight).clone() for weight in weights]
                 self._sampled_gradients = self._read_sampled_gradients(parameters)
+                if FINGERPRINT in layout.columns:
+                    sums = [_bit_sum(weight).to(weights[0].device) for weight in weights]
+                    self._sums = reader.read(torch.stack(sums))
+                    marked = (any(map(vars(p).get, _PART_MARKS)) for p in parameters)
+                    self._no_replicas = [place for place, mark in enumerate(marked) if mark]
 
     def after_update(self, parameters: list[Tensor]) -> None:
         """Compare the weights with what they were."""
         before, self._before = self._before, []
         if before:
+            own = [sharding.local(parameters[place]) for place in self._places]
             with unobserved():
-                after = [_sample(parameters[place].detach()) for place in self._places]
+                after = [_sample(weight.detach()) for weight in own]
                 if all(a.shape == b.shape for a, b in zip(after, before, strict=True)):
                     after = [a.to(b) for a, b in zip(after, before, strict=True)]
                     torch._foreach_sub_(before, after)
@@ -119,38 +157,49 @@ class UpdateProbe:
 
     def is_ready(self) -> bool:
         """Whether `table` would return at once."""
-        return is_ready(self._updates) and is_ready(self._weights)
+        return all(map(is_ready, (self._updates, self._weights, self._sums)))
 
     def table(
         self, gradients: dict[int, float], updated: frozenset[int], held: frozenset[int]
     ) -> np.ndarray:
-        """A row of `ParameterVitals` for each parameter."""
-        table = np.full((len(self._trainable), 5), np.nan, np.float32)
+        """A row of the layout's columns for each parameter."""
+        table = np.full((len(self._trainable), len(self._layout.columns)), np.nan, np.float32)
+        table[self._empty, 1:3] = 0
+        factors = np.array(self._factors or 1)
         with np.errstate(all="ignore"):
             table[list(gradients), 0] = list(gradients.values())
             weights = np.array(value_of(self._weights))
-            table[self._places, 1] = np.where(np.isnan(weights), np.inf, weights)
+            table[self._places, 1] = np.where(np.isnan(weights), np.inf, weights * factors)
             if updates := value_of(self._updates):
                 sizes = np.array(updates) / np.sqrt(self._shares)
-                ratios = np.where(sizes == 0, 0, sizes / weights)
+                # Of shards, it is the reader that divides.
+                ratios = np.where(
+                    sizes == 0, 0, sizes * factors if self._factors else sizes / weights
+                )
                 # A sample that no gradient reached, as in an embedding, says nothing of the rest.
                 ratios[(sizes == 0) & (np.array(value_of(self._sampled_gradients)) == 0)] = np.nan
                 table[self._places, 2] = ratios
         table[:, 3], table[:, 4] = self._trainable, 0
         table[list(held), 4] = np.nan
         table[list(updated), 4] = 1
+        if sums := value_of(self._sums):
+            table[self._places, 5] = np.array(sums) % _PRIME
+            table[self._no_replicas, 5] = np.nan
         return table
 
     def _read_sampled_gradients(self, parameters: list[Tensor]) -> Any:
         if all(share == 1 for share in self._shares):
             return self._shares
-        one, samples = torch.ones(1), []
+        samples = []
         for place, share in zip(self._places, self._shares, strict=True):
-            gradient = parameters[place].grad if share < 1 else None
-            if gradient is None:
-                samples.append(one.to(parameters[place].device))
+            weight = sharding.local(parameters[place])
+            gradient = sharding.local(parameters[place].grad) if share < 1 else None
+            if gradient is None or not is_measurable(gradient):
+                samples.append(weight.new_ones(1))
+            elif gradient.is_sparse:
+                samples.append(weight.new_zeros(1))
             else:
-                samples.append(one * 0 if gradient.is_sparse else _sample(gradient.detach()))
+                samples.append(_sample(gradient.detach()))
         return self._reader.read(norms(samples))
 
 
@@ -162,4 +211,24 @@ def _stride(tensor: Tensor) -> int:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return tensor if tensor.numel() <= SAMPLE_SIZE else tensor.reshape(-1)[:: _stride(tensor)]
+    if tensor.numel() <= SAMPLE_SIZE:
+        return tensor
+    sample = tensor.reshape(-1)[:: _stride(tensor)]
+    return sample if tensor.is_contiguous() else sample.clone()  # Lets go of the whole copy.
+
+
+def _part_factors(tensors: list[Tensor], parts: int) -> list[float]:
+    """Scale local norms so that their squares add up over ranks, of which several may hold one."""
+    return [math.sqrt(sharding.block_count(tensor) / parts) for tensor in tensors]
+
+
+def _bit_sum(weight: Tensor) -> Tensor:
+    """Unlike a norm, this notices any one changed bit, and the order of adding does not matter."""
+    if weight.layout is not torch.strided or weight.is_quantized:
+        return torch.zeros((), dtype=torch.int32, device=weight.device)
+    if weight.itemsize == 4:
+        return weight.view(torch.int32).sum(dtype=torch.int32)
+    flat = weight.reshape(-1)
+    whole_words = not (flat.nbytes % 4 or flat.storage_offset() * flat.itemsize % 4)
+    words = flat.view(torch.int32 if whole_words else _INTEGERS[flat.itemsize])
+    return words.sum(dtype=torch.int32)

@@ -15,9 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.activations import tensors_in
 
 BATCH, STATE, OPERATION = "batch", "state", "operation"
+
+_LOCAL_NAMESPACES = ("aten", "prim", "prims", "profiler")
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,21 @@ class Cause:
     largest_input: float | None = None
 
 
+def has_peers() -> bool:
+    """Whether there are other ranks to call collectives with."""
+    distributed = torch.distributed
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    )
+
+
 def kind_of(tensor: Tensor) -> str | None:
     """ "NaN" if the tensor holds one; else "inf" or "-inf"; None if it is finite."""
+    if sharding.is_distributed(tensor):
+        own = sharding.if_local(tensor)
+        return None if own is None else kind_of(own)
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_nested:
         return None
     values = tensor if tensor.layout is torch.strided else tensor.to_sparse().coalesce().values()
@@ -44,12 +60,17 @@ def kind_of(tensor: Tensor) -> str | None:
     return "inf" if values.is_complex() or values.isposinf().any() else "-inf"
 
 
+class MayCommunicate(BaseException):
+    """Raised in place of an operation that other ranks might have to take part in."""
+
+
 class Provenance(TorchDispatchMode):
     """While active, notes a cause for every tensor that is not finite."""
 
     def __init__(self, locate: Callable[[], Any]) -> None:
         super().__init__()
         self.locate = locate
+        self._has_peers = has_peers()
         self._causes: dict[object, Cause] = {}
 
     def give(self, tensor: Tensor, source: str, name: str) -> None:
@@ -67,6 +88,8 @@ class Provenance(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._has_peers and func.namespace not in _LOCAL_NAMESPACES:
+            raise MayCommunicate(func.name())
         if func.is_view:
             return func(*args, **kwargs)
         inputs = tensors_in((args, kwargs))

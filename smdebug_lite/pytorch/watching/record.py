@@ -30,6 +30,9 @@ class StepRecord:
     norms_are_clipped: bool = False  # They were taken at the update, and not after backward.
     looked_finite: bool = False  # With no norms, one gradient was looked at.
     stale: dict[int, Any] = field(default_factory=dict)  # By optimizer number.
+    # With other ranks: one parameter, and a sum over its own gradient in each pass.
+    own_place: int = -1
+    own_sums: list[Any] = field(default_factory=list)
     # Set by the update.
     optimizer: int | None = None
     updated_by: set[int] = field(default_factory=set)
@@ -53,6 +56,10 @@ class StepRecord:
     def gradient_norm(self) -> float:
         """The global norm of what the step's optimizers hold. Waits for it."""
         return self.norms.total(self.places or None) if self.norms else math.nan
+
+    def own_gradient_was_finite(self) -> bool | None:
+        """Before any exchange with other ranks; None if it was not seen. Waits for it."""
+        return all(value_of(total) == 0 for total in self.own_sums) if self.own_sums else None
 
     def has_norms_now(self) -> bool:
         """Whether `gradient_norm` would return at once."""

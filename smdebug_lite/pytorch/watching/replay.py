@@ -24,16 +24,16 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree
 
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch import compiled, sharding
 from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.watching.kept import KeptCall
-from smdebug_lite.pytorch.watching.probes import is_measurable
-from smdebug_lite.pytorch.watching.provenance import BATCH, STATE, Cause, Provenance
+from smdebug_lite.pytorch.watching.provenance import BATCH, STATE, Cause, Provenance, has_peers
 
 _PLAIN = (Tensor, np.ndarray, np.generic, int, float, complex, str, bytes, type(None), Enum, slice)
 _PLAIN_TORCH = (torch.dtype, torch.device, torch.Size)
 _STATEFUL = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
 _CONTAINERS = (list, dict, set, OrderedDict, deque)
+_PARALLEL = ("torch.nn.parallel.distributed", "torch.distributed", "deepspeed", "megatron")
 
 
 @dataclass
@@ -59,14 +59,15 @@ class Outcome:
 
 def why_unsafe(call: KeptCall) -> str | None:
     """What forbids a replay, as the end of a sentence; None if nothing does."""
-    module, distributed = call.module(), torch.distributed
-    if distributed.is_available() and distributed.is_initialized():
-        if distributed.get_world_size() > 1:
-            return "the model may call collectives"
-        if module is not None and not all(map(is_measurable, module.parameters())):
-            return "its parameters are sharded"
+    module = call.module()
     if module is None or any(isinstance(m, torch.jit.ScriptModule) for m in module.modules()):
         return "the model is gone, or is TorchScript"
+    given = (*module.parameters(), *call.tensors)
+    if sharding.fsdp_parameters(module.modules()) or any(map(sharding.is_distributed, given)):
+        return "its parameters are sharded"
+    # These hold state that the ranks share. Any other collective is stopped as the replay meets it.
+    if has_peers() and any(map(_is_parallel, module.modules())):
+        return "the model may call collectives"
     if not call.is_unchanged():
         return "its inputs were overwritten"
     for leaf in _pytree.tree_leaves((call.args, call.kwargs)):
@@ -97,6 +98,11 @@ def replay(call: KeptCall, backward: bool) -> Outcome:
             return Outcome("forward", None, masked=bool(causes))
         provenance.locate = calls.of_running_node
         return Outcome("backward", _backward(model, outputs, provenance))
+
+
+def _is_parallel(module: nn.Module) -> bool:
+    homes = (kind.__module__ for kind in type(module).__mro__)
+    return any(home.startswith(_PARALLEL) and "checkpoint" not in home for home in homes)
 
 
 def _backward(model: nn.Module, outputs: list[Tensor], provenance: Provenance) -> Cause | None:

@@ -37,6 +37,9 @@ def models_updated_by(parameters: Iterable[Tensor]) -> list[nn.Module]:
 def callable_children(module: nn.Module) -> Iterator[nn.Module]:
     """Its children, and theirs where a child is only a container."""
     for child in module.children():
+        # A metric's value is no loss, and a replay would add to its state.
+        if any(base.__module__.startswith("torchmetrics.") for base in type(child).__mro__):
+            continue
         if type(child).forward is nn.Module.forward:
             yield from callable_children(child)
         else:

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smdebug_lite.capture.flight.watching import Watching
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.pytorch import compiled
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.backward import BackwardWatch
 from smdebug_lite.pytorch.collection import Collection
@@ -44,7 +45,10 @@ class Watcher(Watching, Hook):
     )
 
     def register_module(self, module: nn.Module) -> None:
-        super().register_module(module)
+        # Within DDP's wrapper no collective is called, so a step can be run again there.
+        super().register_module(
+            compiled.replica(module) if isinstance(module, nn.Module) else module
+        )
         if self._flight and not self._parts:
             self._set_up()
         if self._parts:
@@ -116,7 +120,9 @@ class Watcher(Watching, Hook):
     # Steps.
 
     def _is_mine(self) -> bool:
-        """False for a replay's events."""
+        """False for a replay's events, and while a CUDA graph is captured: we would break it."""
+        if torch.cuda._initialized and torch.cuda.is_current_stream_capturing():
+            return False
         return bool(self._parts) and not self._measuring.anomalies.busy
 
     def _training_step(self, see_activations: bool = False) -> StepRecord:
@@ -154,6 +160,8 @@ class Watcher(Watching, Hook):
             self._profiler.add_span(phase, name, *times)
 
     def _on_mark(self) -> None:
+        if not self._is_mine():
+            return
         self._clock.pause()
         self._adopt_compiled_in_place()
         if record := self._measuring.record:
