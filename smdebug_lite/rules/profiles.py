@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader
 from smdebug_lite.storage.system_file import SystemEvent, list_system_files, read_system_file
+from smdebug_lite.storage.trace_files import warn_of_damage
 from smdebug_lite.storage.trace_reader import (
     TIMELINE_TYPE,
     TraceEvent,
     list_trace_files,
     read_trace_file,
+    whole_number,
 )
 
 # Readings this close belong to one sample. It is half the shortest interval.
@@ -43,20 +47,30 @@ class Sample:
         return sum(values) / len(values) if values else None
 
 
-class Samples:
+class _Follower:
+    def __init__(self, root: Path) -> None:
+        self.damaged: set[Path] = set()
+        self._root = root
+
+    def _on_damage(self, path: Path, why: str) -> None:
+        self.damaged.add(path)
+        warn_of_damage(path, why)
+
+
+class Samples(_Follower):
     """A node's latest sample is held back, since it may be half written, until the next begins."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        super().__init__(root)
         self._read: dict[Path, tuple[int, int]] = {}  # A file's size, and the readings taken.
         self._open: dict[str, Sample] = {}
 
     def new(self, last: bool) -> Iterator[Sample]:
         """The samples since the previous call, each node's in order."""
-        for file in list_system_files(self._root):
+        for file in list_system_files(self._root, self._on_damage):
             size, (known, taken) = file.path.stat().st_size, self._read.get(file.path, (0, 0))
             if size != known:
-                events = read_system_file(file.path)
+                events = read_system_file(file.path, self._on_damage)
                 self._read[file.path] = size, len(events)
                 for event in sorted(events[taken:], key=lambda event: event.timestamp):
                     if finished := self._add(event):
@@ -79,11 +93,11 @@ class Samples:
         return finished
 
 
-class Spans:
+class Spans(_Follower):
     """Files are told apart by their inode, because a growing one is renamed when it is finished."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        super().__init__(root)
         self._read: dict[object, tuple[int, int]] = {}
         self._next_look = 0.0
 
@@ -92,7 +106,7 @@ class Spans:
         if not last and time.monotonic() < self._next_look:
             return
         parsing_s = 0.0
-        for file in list_trace_files(self._root):
+        for file in list_trace_files(self._root, self._on_damage):
             if file.file_type != TIMELINE_TYPE:
                 continue
             try:
@@ -102,7 +116,7 @@ class Spans:
                 if status.st_size == size:
                     continue
                 began = time.monotonic()
-                events, _ = read_trace_file(file)
+                events, _ = read_trace_file(file, self._on_damage)
                 parsing_s = time.monotonic() - began
             except FileNotFoundError:
                 break  # It has just been finished, and the next look finds it in its turn.
@@ -119,8 +133,26 @@ def step_mode(event: TraceEvent) -> str | None:
 
 def step_of(event: TraceEvent) -> int | None:
     """An event's global step; in smdebug's files, which lack that, its step within its mode."""
-    step = str(event.event_args.get("global_step", event.event_args.get("step_num")))
-    return int(step) if step.isdecimal() else None
+    return whole_number(event.event_args.get("global_step", event.event_args.get("step_num")))
+
+
+def stands_for(event: TraceEvent) -> float:
+    """How many steps a step of a thinned timeline stands for: 0 if it was kept as an outlier."""
+    steps = event.event_args.get("stands_for", 1)
+    return steps if type(steps) in (int, float) and 0 <= steps < 1e12 else 1
+
+
+def percentiles(times: np.ndarray, values: np.ndarray, ranks: Iterable[float]) -> list[float]:
+    """Of readings by the time that each covers, which grows in a long run that was watched."""
+    gaps = np.diff(times)
+    if len(gaps) < 2 or np.median(gaps[-5:]) < 1.5 * np.median(gaps[:5]):
+        return np.percentile(values, list(ranks)).tolist()
+    # A pause in the sampling is no long reading.
+    spans = np.concatenate([gaps[:2], np.minimum(gaps[1:], 4 * gaps[:-1])])
+    order = np.argsort(values)
+    covered = np.cumsum(spans[order])
+    places = np.searchsorted(covered, np.array(list(ranks)) / 100 * covered[-1])
+    return values[order][np.minimum(places, len(values) - 1)].tolist()
 
 
 def step_before(root: Path, time_us: float) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import count
 from typing import Any
 
 from smdebug_lite.core.log import logger
@@ -114,6 +115,10 @@ class Rule:
             dispatcher.start(finding, actions)
             dispatcher.finish([finding])
             raise RuleEvaluationConditionMet(self.rule_name, step)
+
+    def _steps(self, start: int, end: int | None) -> Iterable[int]:
+        """The steps at which `invoke_rule` invokes it."""
+        return count(start) if end is None else range(start, end)
 
     def _evaluate(self, step: int, timeout: float | None) -> Finding | None:
         if isinstance(self.base_trial, Trial):

@@ -1,8 +1,6 @@
-"""`invoke_rule`: one rule of one's own, step by step, as in smdebug."""
+"""`invoke_rule`: one rule, step by step, as in smdebug."""
 
 from __future__ import annotations
-
-from itertools import count
 
 from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import (
@@ -24,10 +22,10 @@ def invoke_rule(
 
     It waits for a running job, and passes over steps and tensors that were not saved. A met
     condition is logged or, with `raise_eval_cond`, raised. Going past the end of a finished run
-    raises NoMoreData, as it does in smdebug.
+    raises NoMoreData, as it does in smdebug. A rule that writes a report judges the whole run at
+    once, and without `end_step` follows the job to its end.
     """
-    first = start_step or 0
-    for step in count(first) if end_step is None else range(first, end_step):
+    for step in rule_obj._steps(start_step or 0, end_step):
         try:
             rule_obj.invoke(step)
         except UNAVAILABLE as error:

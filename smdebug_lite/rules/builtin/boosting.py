@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from smdebug_lite.rules.builtin.base import TensorRule
+from smdebug_lite.rules.builtin.pages import TO_OTHER_FILE, PageWriter, folder_of
 from smdebug_lite.rules.findings import Finding
 from smdebug_lite.rules.parameters import count, number, patterns
 from smdebug_lite.rules.saved import Saved
@@ -112,7 +113,7 @@ class TreeDepth(_BoostingRule):
 
 
 class CreateXgboostReport(_BoostingRule):
-    """Never fires: sums up the last metrics, the top features and the hyperparameters."""
+    """Never fires: writes the report, with the metrics, top features and hyperparameters."""
 
     subject = "metric, feature importance or hyperparameter"
     to_save = (
@@ -125,6 +126,7 @@ class CreateXgboostReport(_BoostingRule):
         self._latest: dict[str, dict[str, object]] = {"metrics": {}, "hyperparameters": {}}
         self._importances: dict[str, float] = {}
         self._round = -1
+        self._writer = PageWriter()
 
     def selection(self) -> tuple[list[str], list[str]]:
         return ["metrics"], [f"^{_IMPORTANCE}", f"^{_HYPERPARAMETER}"]
@@ -140,6 +142,10 @@ class CreateXgboostReport(_BoostingRule):
         elif not isinstance(item, str | bytes):
             self._latest["metrics"][tensor.name] = item
 
+    def caught_up(self) -> None:
+        if self._round >= 0 and self._writer.is_due(self.source):
+            self._writer.refresh(self.source, self._key())
+
     def conclude(self) -> Finding:
         if self._round < 0:
             return self.lacks(f"The run has no {self.subject}.", self.to_save)
@@ -148,4 +154,11 @@ class CreateXgboostReport(_BoostingRule):
         for title, values in (("Metrics", self._latest["metrics"]), ("Top features", top)):
             if values:
                 message += f" {title}: {', '.join(f'{k} {v:.4g}' for k, v in values.items())}."
-        return self.passes(message, last_round=self._round, top_features=top, **self._latest)
+        if problem := self._writer.finish(self.source, self._key()):
+            return self.lacks(f"{problem} {message}", TO_OTHER_FILE)
+        path = self.source.store.path(self._key())
+        evidence = {"last_round": self._round, "top_features": top, "report": path}
+        return self.passes(f"{message} The report is in {path}.", **evidence, **self._latest)
+
+    def _key(self) -> str:
+        return f"{folder_of(self.name)}/xgboost_report.html"

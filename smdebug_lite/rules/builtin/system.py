@@ -13,7 +13,7 @@ import numpy as np
 from smdebug_lite.rules.detector import Detector, counted
 from smdebug_lite.rules.findings import Finding
 from smdebug_lite.rules.parameters import count, number, percent
-from smdebug_lite.rules.profiles import Sample, step_before
+from smdebug_lite.rules.profiles import Sample, percentiles, step_before
 
 TO_PROFILE = (
     "Switch the profiler on: point SMPROFILER_CONFIG_PATH at a file with "
@@ -305,6 +305,7 @@ class OverallSystemUsage(ProfilerRule):
     reads_samples = True
 
     _SHOWN: ClassVar = {CPU: "CPU", "MemoryUsedPercent": "memory", GPU: "GPU"}
+    _RANKS: ClassVar = {"min": 0, "p50": 50, "p95": 95, "p99": 99, "max": 100}
 
     def set_up(self) -> None:
         self._values: dict[str, dict[str, array[float]]] = {}
@@ -314,14 +315,13 @@ class OverallSystemUsage(ProfilerRule):
         for name in dict.fromkeys(name.removeprefix("Total") for name in sample.readings):
             if name not in metrics:
                 metrics[name] = array("d")
-            metrics[name].append(sample.overall(name) or 0.0)
+            metrics[name].extend((sample.time_us, sample.overall(name) or 0.0))
 
     def conclude(self) -> Finding:
         if not self._values:
             return self.lacks("The run has no samples of the system.", TO_PROFILE)
-        ranks = {"min": 0, "p50": 50, "p95": 95, "p99": 99, "max": 100}
         nodes = {
-            node: {name: {k: _p(v, rank) for k, rank in ranks.items()} for name, v in own.items()}
+            node: {name: self._ranked(rows) for name, rows in own.items()}
             for node, own in sorted(self._values.items())
         }
         lines = []
@@ -330,3 +330,7 @@ class OverallSystemUsage(ProfilerRule):
             listed = (f"{label} {p['p50']:.3g}% ({p['p95']:.3g}%)" for label, p in shown)
             lines.append(f"{node}: {', '.join(listed)}")
         return self.passes(f"Median (p95) use. {'; '.join(lines)}.", nodes=nodes)
+
+    def _ranked(self, rows: array[float]) -> dict[str, float]:
+        times, values = np.array(rows).reshape(-1, 2).T
+        return dict(zip(self._RANKS, percentiles(times, values, self._RANKS.values()), strict=True))

@@ -13,8 +13,8 @@ from smdebug_lite.rules.builtin.system import CPU, TO_PROFILE, ProfilerRule
 from smdebug_lite.rules.detector import counted
 from smdebug_lite.rules.findings import Finding
 from smdebug_lite.rules.parameters import count, mode_name, number
-from smdebug_lite.rules.profiles import Sample, step_mode, step_of
-from smdebug_lite.storage.trace_reader import TraceEvent
+from smdebug_lite.rules.profiles import Sample, stands_for, step_mode, step_of
+from smdebug_lite.storage.trace_reader import TraceEvent, whole_number
 
 # So many steps, after a mode's first, make the mean that later ones are held against.
 _BASELINE_STEPS = 10
@@ -71,7 +71,8 @@ class StepOutlier(ProfilerRule):
                 if past.outliers > self.n_outliers:
                     self._report(event, mode, past, spread)
                 return
-        past.add(event.duration)
+        if stands_for(event):
+            past.add(event.duration)
 
     def conclude(self) -> Finding:
         if self._judged:
@@ -103,17 +104,26 @@ class OverallFrameworkMetrics(ProfilerRule):
 
     def set_up(self) -> None:
         self._microseconds: Counter[str] = Counter()
+        self._thinned = False
 
     def span(self, event: TraceEvent) -> None:
-        mode = step_mode(event)
-        self._microseconds[f"{mode} steps" if mode else event.event_phase] += round(event.duration)
+        if mode := step_mode(event):
+            steps = stands_for(event)
+            self._thinned |= steps != 1
+            self._microseconds[f"{mode} steps"] += round(steps * event.duration)
+        else:
+            self._microseconds[event.event_phase] += round(event.duration)
 
     def conclude(self) -> Finding:
         if not self._microseconds:
             return self.lacks("The run has no timeline.", TO_PROFILE)
         seconds = {phase: total / 1e6 for phase, total in self._microseconds.most_common()}
         listed = ", ".join(f"{phase} {total:.3g} s" for phase, total in list(seconds.items())[:8])
-        return self.passes(f"Time in {listed}.", seconds=seconds)
+        message = f"Time in {listed}."
+        if self._thinned:
+            message += " The timeline is thinned: the steps' time is estimated, and that of the "
+            message += "phases is of the kept steps alone. trial.vitals() has every step."
+        return self.passes(message, seconds=seconds)
 
 
 class Dataloader(ProfilerRule):
@@ -134,13 +144,12 @@ class Dataloader(ProfilerRule):
         self._share: float | None = None
 
     def span(self, event: TraceEvent) -> None:
-        workers = str(event.event_args.get("num_workers"))
-        if event.event_phase.startswith("DataLoader") and workers.isdecimal():
+        if not event.event_phase.startswith("DataLoader"):
+            return
+        if (workers := whole_number(event.event_args.get("num_workers"))) is not None:
             self._first = self._first or event
             if event.start_time <= self._first.start_time + self.scan_interval_us:
-                self._workers[event.node_id] = max(
-                    int(workers), self._workers.get(event.node_id, 0)
-                )
+                self._workers[event.node_id] = max(workers, self._workers.get(event.node_id, 0))
 
     def sample(self, sample: Sample) -> None:
         self._cores = max(self._cores, len(sample.of(CPU)))

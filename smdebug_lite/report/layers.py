@@ -1,0 +1,121 @@
+"""Layer by layer: heat maps from the vitals and from saved tensors, and distributions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS
+from smdebug_lite.report import saved, thinning
+from smdebug_lite.report.reading import Reading
+from smdebug_lite.report.rows import (
+    Block,
+    Distribution,
+    Distributions,
+    HeatMap,
+    HeatMaps,
+    Missing,
+    Section,
+)
+from smdebug_lite.report.steps import latest
+from smdebug_lite.trials.vitals import Vitals
+
+# A title, a unit, and what to look for.
+_OF_VITALS = {
+    (PARAMETERS, "gradient_norm"): (
+        "Gradient norm",
+        "number",
+        "A row far below the others learns little. A column that stands out is a spike.",
+    ),
+    (PARAMETERS, "weight_norm"): ("Weight norm", "number", "Weights that keep growing diverge."),
+    (PARAMETERS, "update_ratio"): (
+        "Update size",
+        "number",
+        "An update's norm over the weight's. About 0.001 is usual.",
+    ),
+    (ACTIVATIONS, "std"): (
+        "Activation spread",
+        "number",
+        "The standard deviation of a layer's output. It should be alike from layer to layer.",
+    ),
+    (ACTIVATIONS, "abs_max"): (
+        "Largest activation",
+        "number",
+        "float16 overflows above 65,504.",
+    ),
+    (ACTIVATIONS, "dead"): ("Dead units", "share", "Units that are zero for the whole batch."),
+    (ACTIVATIONS, "saturated"): ("Saturation", "share", "Values at a bound of tanh or sigmoid."),
+}
+_KINDS = {
+    saved.GRADIENTS: "Saved gradients",
+    saved.WEIGHTS: "Saved weights",
+    saved.ACTIVATIONS: "Saved activations",
+    saved.OTHERS: "Other tensors",
+}
+_TO_SAVE = 'Record with `include_collections=["weights", "gradients"]`'
+
+
+def section(reading: Reading, maps: list[HeatMap]) -> Section:
+    """The heat maps and the distributions."""
+    blocks: list[Block] = [
+        HeatMaps(maps) if maps else Missing("Heat map", f"{_TO_SAVE}, or use `smdebug-lite run`."),
+        _distributions(reading) or Missing("Distributions", f"{_TO_SAVE}, and no reductions."),
+    ]
+    about = "Each row is a layer, from the first to the last, and each column a stretch of steps."
+    return Section("layers", "Layers", about, blocks)
+
+
+def heat_maps(reading: Reading) -> list[HeatMap]:
+    """Those of the first worker's vitals, and then those of the tensors that any worker saved."""
+    maps = []
+    for (table, column), (title, unit, note) in _OF_VITALS.items():
+        vitals = reading.vitals(table)
+        if len(vitals) and vitals.layers and column in vitals.columns:
+            steps, values = by_layer(vitals, column)
+            starts = thinning.stretches(steps, thinning.columns_for(len(vitals.layers)))
+            cells = thinning.largest(values, starts)
+            if table == ACTIVATIONS and unit == "number":
+                _mark_not_finite(cells, vitals, values, starts)
+            maps.append(HeatMap(title, vitals.layers, steps[starts], cells, unit, note))
+    steps = reading.axis.of_global(np.array(reading.saved.column_steps, np.int64))
+    starts = np.flatnonzero(np.diff(steps, prepend=-1))
+    for kind, title in _KINDS.items():
+        for (own, what), rows in reading.saved.sizes.items():
+            if own == kind:
+                cells = thinning.largest(np.array(list(rows.values())).T, starts)
+                used = ~np.isnan(cells).all(0)
+                name = f"{title}: {what}"
+                maps.append(HeatMap(name, list(rows), steps[starts][used], cells[:, used]))
+    # A model without tanh or ReLU has nothing to show in their maps.
+    return [m for m in maps if (m.cells > 0 if m.unit == "share" else ~np.isnan(m.cells)).any()]
+
+
+def by_layer(vitals: Vitals, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps, and a column by step and layer. The units that feed a layer count as its own."""
+    kept, values = latest(vitals.steps), vitals[column]
+    if f"input_{column}" in vitals.columns:
+        # An activation that is a function, and no layer, shows only in the next layer's input.
+        values[:, :-1] = np.fmax(values[:, :-1], vitals[f"input_{column}"][:, 1:])
+    return vitals.steps[kept], values[kept]
+
+
+def _mark_not_finite(
+    cells: np.ndarray, vitals: Vitals, values: np.ndarray, starts: np.ndarray
+) -> None:
+    """An activation that holds NaN has NaN for its statistics, and yet a share of dead units."""
+    if "dead" in vitals.columns and (blank := np.isnan(values)).any():
+        spoiled = blank & ~np.isnan(vitals["dead"][latest(vitals.steps)])
+        cells[thinning.largest(spoiled, starts)] = np.inf
+
+
+def _distributions(reading: Reading) -> Distributions | None:
+    tensors, kinds = [], list(_KINDS)
+    for name, found in reading.saved.quantiles.items():
+        rows = np.array(found, float)
+        steps = reading.axis.of_global(rows[:, 0])
+        tensors.append(Distribution(name, steps, rows[:, 2:], steps[rows[:, 1] == 0]))
+    tensors.sort(
+        key=lambda t: (not len(t.not_finite), kinds.index(reading.saved.kinds[t.name] or ""))
+    )
+    many = len(tensors) >= saved.MAX_DISTRIBUTIONS
+    note = f"Of the first {saved.MAX_DISTRIBUTIONS:,} tensors." if many else ""
+    return Distributions(tensors, note) if tensors else None

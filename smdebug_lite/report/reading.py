@@ -1,0 +1,106 @@
+"""A run as the page sees it: read once, for the findings and the figures alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from smdebug_lite.core.vitals import STEPS
+from smdebug_lite.report.saved import SavedTensors
+from smdebug_lite.report.steps import Axis, Steps
+from smdebug_lite.report.timeline import Timeline, naturally
+from smdebug_lite.rules.builtin import PROFILER_RULES
+from smdebug_lite.rules.catalog import DEFAULT, PROFILER_REPORT, RuleSpec, build
+from smdebug_lite.rules.diagnosis import diagnose
+from smdebug_lite.rules.diagnosis.rules import is_watched
+from smdebug_lite.rules.engine import Engine, OnProgress
+from smdebug_lite.rules.findings import Finding, Status, by_weight
+from smdebug_lite.rules.source import Source
+from smdebug_lite.storage.trace_files import warn_of_damage
+from smdebug_lite.trials.vitals import Vitals
+
+
+class Reading:
+    """`findings` are what `check` says, and `profiler_findings` those of AWS's profiler rules.
+
+    With `parameters`, which are a ProfilerReport's, the latter's issues count in the verdict too.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        parameters: Mapping[str, Any] | None = None,
+        job_is_gone: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        self.source, self.trial = source, source.trial
+        self.timeline, self.saved = Timeline(), SavedTensors()
+        self.watched = is_watched(source)
+        default = [] if self.watched else build(RuleSpec(DEFAULT))
+        members = build(RuleSpec(PROFILER_REPORT, parameters or {}))
+        profiler = [member for member in members if isinstance(member, PROFILER_RULES)]
+        if parameters is not None:
+            default = [rule for rule in default if not isinstance(rule, PROFILER_RULES)]
+        engine = Engine(
+            source, [*default, *profiler, self.timeline, self.saved], on_progress=on_progress
+        )
+        engine.advance(job_is_gone)
+        engine.finish()
+        self.damaged = engine._samples.damaged | engine._spans.damaged  # The profiler's files.
+        self.timeline.operators.read_traces(source.profiler_dir, self.on_damage)
+        self.profiler_findings = by_weight(d.finding for d in profiler if d.finding)
+        self.findings: list[Finding] = by_weight(d.finding for d in default if d.finding)
+        if self.watched:
+            self.findings = diagnose(self.trial, source.ended)
+        if parameters is not None:
+            self.findings += [f for f in self.profiler_findings if f.status is Status.ISSUES_FOUND]
+        self._tables: dict[tuple[str, str], Vitals] = {}
+
+    def on_damage(self, path: Path, why: str) -> None:
+        """Count a file of the profiler's that is left out."""
+        self.damaged.add(path)
+        warn_of_damage(path, why)
+
+    def vitals(self, table: str, worker: str | None = None) -> Vitals:
+        """A worker's table; the first worker's if there is no such worker."""
+        known = sorted(self.source.run.vitals.workers(), key=naturally)
+        key = table, worker if worker and worker in known else next(iter(known), "")
+        if key not in self._tables:
+            self._tables[key] = self.source.run.vitals.table(table, key[1] or None)
+        return self._tables[key]
+
+    @cached_property
+    def workers(self) -> dict[str, Steps]:
+        """The steps of each worker that made any: from its vitals, or else from its timeline."""
+        if self.watched:
+            names = sorted(self.source.run.vitals.workers(), key=naturally)
+            found = {name: Steps.of_vitals(self.vitals(STEPS, name)) for name in names}
+        else:
+            found = {name: Steps.of_timeline(p) for name, p in self.timeline.stepping().items()}
+        return {name: steps for name, steps in found.items() if len(steps)}
+
+    def steps_of(self, worker: str | None = None) -> Steps | None:
+        """A worker's steps, or else the first worker's."""
+        return self.workers.get(worker or "") or next(iter(self.workers.values()), None)
+
+    @cached_property
+    def sampled_s(self) -> tuple[float, float] | None:
+        """The times of the first and the last sample of the system."""
+        timeline = self.timeline
+        times = [
+            timeline.readings(node, metric)[0]
+            for node in timeline.nodes()
+            for metric in timeline.metrics(node)[:1]
+        ]
+        return (min(t[0] for t in times), max(t[-1] for t in times)) if times else None
+
+    @cached_property
+    def axis(self) -> Axis:
+        """The axis that all charts share."""
+        longest = max(self.workers.values(), key=len, default=None)
+        axis = Axis(longest, self.watched, self.sampled_s[0] if self.sampled_s else 0)
+        if longest is None and self.sampled_s and not self.source.run.tensor_names():
+            axis.name = "second"
+        return axis

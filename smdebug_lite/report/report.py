@@ -1,0 +1,133 @@
+"""`Report`: a run's page, for a file or a notebook; and keeping that file current."""
+
+from __future__ import annotations
+
+import contextlib
+import html
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugValueError
+from smdebug_lite.report.building import build_page
+from smdebug_lite.report.reading import Reading
+from smdebug_lite.report.rendering import render, require_extra
+from smdebug_lite.rules.engine import POLL_SECONDS, OnProgress
+from smdebug_lite.rules.findings import Finding
+from smdebug_lite.rules.source import Source
+from smdebug_lite.trials import Trial
+
+PathLike = str | os.PathLike[str]
+
+RELOAD_SECONDS = 10.0
+# A followed page is written at most this often, and in about a tenth of the time.
+_LEAST_REST_SECONDS, _REST_FACTOR = 2.0, 10
+
+
+class Report:
+    """One page that explains a run, as the run is now. A notebook displays it.
+
+    `run` is a folder or a trial. `profiler_dir` is the profiler's output, if that is not in the
+    run. `on_progress` gets the saved steps that have been read, and their number. `findings` are
+    those of `check`, and `headline` is the verdict in a few words.
+    """
+
+    def __init__(
+        self,
+        run: PathLike | Trial,
+        profiler_dir: PathLike | None = None,
+        *,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        require_extra()
+        source = _source(run, profiler_dir)
+        source.require_data()
+        reading = Reading(source, on_progress=on_progress)
+        self.findings: list[Finding] = reading.findings
+        self._page, self._ended = build_page(reading), source.ended
+        self.headline = self._page.verdict.headline
+
+    def __repr__(self) -> str:
+        return f"<Report of {self._page.path}: {self.headline}>"
+
+    def html(self) -> str:
+        """The whole page."""
+        return render(self._page)
+
+    def save(self, path: PathLike) -> Path:
+        """Write the page to a file, which a reader sees whole or not at all. Gives its path."""
+        return _write(writable(path), self.html())
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that the page's styles and the notebook's leave each other alone.
+        return (
+            f'<iframe title="Report" sandbox="allow-scripts allow-downloads" '
+            f'style="width: 100%; height: 900px; border: 0" srcdoc="{html.escape(self.html())}">'
+            "</iframe>"
+        )
+
+
+def follow(
+    run: PathLike | Trial,
+    path: PathLike,
+    profiler_dir: PathLike | None = None,
+    *,
+    on_write: Callable[[Report], None] = lambda report: None,
+) -> Report:
+    """Keep the file `path` current until the job ends, and return the last report.
+
+    It waits for the run to appear. Until the end, an open page loads itself again.
+    """
+    require_extra()
+    file, source = writable(path), _source(run, profiler_dir)
+    while not (source.run.job.workers or source.has_profiles()):
+        time.sleep(POLL_SECONDS)
+        source.refresh()
+    report = None
+    try:
+        while True:
+            began = time.monotonic()
+            report = Report(run, profiler_dir)
+            _write(file, render(report._page, 0 if report._ended else RELOAD_SECONDS))
+            on_write(report)
+            if report._ended:
+                return report
+            now = time.monotonic()
+            due = now + max(_LEAST_REST_SECONDS, _REST_FACTOR * (now - began))
+            while time.monotonic() < due and not source.run.job.has_ended(look_now=False):
+                time.sleep(POLL_SECONDS)
+    except KeyboardInterrupt:
+        if report is not None:
+            report.save(file)  # So that it no longer claims to be current.
+        raise
+
+
+def writable(path: PathLike) -> Path:
+    """The file for a page. Raises before any work is done if it cannot be one."""
+    file = Path(path).expanduser().absolute()
+    if file.is_dir():
+        raise SMDebugValueError(f"{file} is a folder. Name a file, such as {file / 'report.html'}.")
+    if not next(folder for folder in file.parents if folder.exists()).is_dir():
+        raise SMDebugFileNotFoundError(f"{file} lies below a file. Choose another path.")
+    return file
+
+
+def _source(run: PathLike | Trial, profiler_dir: PathLike | None) -> Source:
+    return Source(getattr(run, "path", run), profiler_dir)
+
+
+def _write(file: Path, page: str) -> Path:
+    if file.exists() and not file.is_file():  # A pipe or a device must not be replaced.
+        file.write_bytes(page.encode())
+        return file
+    target = file.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    growing = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        growing.write_bytes(page.encode())
+        growing.replace(target)
+    finally:
+        with contextlib.suppress(OSError):
+            growing.unlink()
+    return file

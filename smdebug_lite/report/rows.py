@@ -1,0 +1,162 @@
+"""What a page is made of: plain values, which the templates only have to lay out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smdebug_lite.rules.findings import Finding
+
+
+@dataclass
+class Curve:
+    """Values by step. They may be NaN or infinite; a step that was not measured is left out."""
+
+    name: str
+    steps: np.ndarray
+    values: np.ndarray
+    thinned: bool = False
+
+
+@dataclass
+class Chart:
+    """Curves over the step axis. `unit` is one of `wording.UNITS`.
+
+    The `form` is "lines"; "stack", for parts of a whole on the same steps; or "histogram", whose
+    curve has the bins' middles in `unit` in place of steps.
+    """
+
+    title: str
+    curves: list[Curve]
+    unit: str = "number"
+    form: str = "lines"
+    note: str = ""
+
+
+@dataclass
+class HeatMap:
+    """The largest value of each layer in each stretch of steps.
+
+    A column runs from its first step to the next column's. A cell is NaN where nothing was
+    measured, and infinite where the tensor was not finite.
+    """
+
+    title: str
+    layers: list[str]
+    steps: np.ndarray
+    cells: np.ndarray  # By layer and column.
+    unit: str = "number"
+    note: str = ""
+
+
+@dataclass
+class HeatMaps:
+    """Heat maps that share one place and one filter."""
+
+    maps: list[HeatMap]
+
+
+@dataclass
+class Distribution:
+    """One tensor's quantiles, by step and by `saved.QUANTILES`, of its finite values."""
+
+    name: str
+    steps: np.ndarray
+    quantiles: np.ndarray
+    not_finite: np.ndarray  # The steps at which it held NaN or infinity.
+
+
+@dataclass
+class Distributions:
+    """Distributions to choose from."""
+
+    tensors: list[Distribution]
+    note: str = ""
+
+
+class Measure(NamedTuple):
+    """A cell with a unit of its own, for a column whose unit is "measure"."""
+
+    value: float
+    unit: str
+
+
+class Column(NamedTuple):
+    """Besides the units, "bar" draws a share, "box" five percentages and "phases" seconds."""
+
+    title: str
+    unit: str = "text"
+
+
+@dataclass
+class Table:
+    """Rows of text and numbers. None is a value that is not known."""
+
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Any]]
+    note: str = ""
+    folded: bool = False
+
+
+@dataclass
+class Missing:
+    """A part without data, and how to get it."""
+
+    title: str
+    how: str
+
+
+Block = Chart | HeatMaps | Distributions | Table | Missing
+
+
+@dataclass
+class Section:
+    """A part of the page."""
+
+    key: str
+    title: str
+    about: str
+    blocks: list[Block]
+
+
+@dataclass
+class Card:
+    """A finding as it is shown. `at` is its step on the axis, and `window` the steps drawn."""
+
+    finding: Finding
+    title: str
+    message: str
+    at: int | None
+    place: list[str]
+    window: tuple[float, float] | None = None
+    evidence: list[Block] = field(default_factory=list)
+    consequences: list[Card] = field(default_factory=list)
+
+
+@dataclass
+class Verdict:
+    """The answer. `tone` is "bad", "good" or "unknown"."""
+
+    tone: str
+    headline: str
+    notes: list[str]
+    cards: list[Card]
+    checks: list[Block]
+
+
+@dataclass
+class Page:
+    """All that a report shows. `axis` names the steps, and `extent` is their first and last."""
+
+    name: str
+    path: str
+    state: str
+    facts: list[tuple[str, str]]
+    axis: str
+    extent: tuple[float, float]
+    verdict: Verdict
+    sections: list[Section]

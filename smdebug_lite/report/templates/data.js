@@ -1,0 +1,105 @@
+// Unpacking the page's data, wording numbers, and CSV. The scripts of this folder run as one.
+"use strict";
+
+async function unzip(id) {
+  const text = atob(document.getElementById(id).textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).arrayBuffer();
+}
+
+// The inverse of `_packed` in rendering.py.
+async function loadData() {
+  const buffer = await unzip("data");
+  const end = 4 + new DataView(buffer).getUint32(0, true);
+  return JSON.parse(new TextDecoder().decode(buffer.slice(4, end)), (key, value) => {
+    if (!value?.array) return value;
+    const [from, to, size] = value.array;
+    return new (size === 4 ? Float32Array : Float64Array)(buffer.slice(end + from, end + to));
+  });
+}
+
+async function loadPlotly() {
+  document.head.append(element("script", "", new TextDecoder().decode(await unzip("plotly"))));
+}
+
+function element(tag, className = "", text = "") {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
+// plotly draws some HTML in labels, so a name is escaped on its way there.
+function asLabel(name) {
+  return name.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+}
+
+function shown(value, unit = "number") {
+  if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "∞" : "-∞";
+  const short = (number, digits = 3) => String(Number(number.toPrecision(digits)));
+  const scaled = (units) => {
+    const [size, name] = units.find(([size]) => Math.abs(value) >= size) ?? units.at(-1);
+    return `${short(value / size)} ${name}`;
+  };
+  if (unit === "share") return `${short(100 * value)}%`;
+  if (unit === "percent") return `${short(value)}%`;
+  if (unit === "seconds") return value ? scaled([[1, "s"], [1e-3, "ms"], [1e-6, "µs"]]) : "0";
+  if (unit === "bytes") return scaled([[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
+  if (unit === "count") return Math.round(value).toLocaleString("en");
+  const size = Math.abs(value);
+  const extreme = size >= 1e4 || (size > 0 && size < 1e-3);
+  return extreme ? Number(value.toPrecision(3)).toExponential().replace("+", "") : short(value, 4);
+}
+
+// The first position whose value is at least `value`.
+function search(sorted, value) {
+  let [low, high] = [0, sorted.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (sorted[middle] < value) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+function nearest(sorted, value) {
+  const after = Math.min(search(sorted, value), sorted.length - 1);
+  return after > 0 && value - sorted[after - 1] < sorted[after] - value ? after - 1 : after;
+}
+
+function extremes(lists, keep = Number.isFinite) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const list of lists) {
+    for (const value of list) {
+      if (keep(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+    }
+  }
+  return [low, high];
+}
+
+// A spreadsheet would run text that begins like a formula, so that gets an apostrophe.
+function csvCell(value) {
+  if (typeof value === "number") return Number.isFinite(value) ? String(value) : csvCell(String(value));
+  return `"${value.replace(/^(?=\s*[=+\-@]|[\t\r\n])/, "'").replace(/"/g, '""')}"`;
+}
+
+function addTool(block, label, title, onClick) {
+  const button = Object.assign(element("button", "", label), { title, onclick: onClick });
+  block.querySelector(".tools").append(button);
+  return button;
+}
+
+function addCsv(block, name, makeRows) {
+  addTool(block, "CSV", "Download these numbers", () => {
+    const text = makeRows().map((row) => row.map(csvCell).join(",") + "\r\n").join("");
+    const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
+    const download = `${name.toLowerCase().replace(/[^a-z0-9]+/g, "-")}.csv`;
+    Object.assign(element("a"), { href, download }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 10000);
+  });
+}
+
+function tableRows(block) {
+  const value = ({ dataset, textContent }) =>
+    dataset.number ? Number(dataset.number.replace("inf", "Infinity")) : dataset.text ?? textContent;
+  return [...block.querySelectorAll("tr")].map((row) => [...row.cells].map(value));
+}

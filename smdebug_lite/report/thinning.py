@@ -1,0 +1,58 @@
+"""Fewer values for a page, chosen so that no spike and no NaN is lost."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from smdebug_lite.report.rows import Curve
+
+MAX_POINTS = 4000
+# A heat map has about this many cells, within these numbers of columns.
+_CELLS, _COLUMNS = 100_000, (8, 240)
+_STRETCHES = 200
+
+
+def curve(name: str, steps: np.ndarray, values: np.ndarray, limit: int = MAX_POINTS) -> Curve:
+    """Of each stretch the lowest and the highest value, and the first NaN and infinities."""
+    if len(steps) <= limit:
+        return Curve(name, steps, values)
+    width = -(-2 * len(values) // limit)
+    blocks = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
+    starts, finite = np.arange(len(blocks)) * width, np.isfinite(blocks)
+    chosen = [np.array([0, len(values) - 1])]
+    if finite.all():
+        chosen += [starts + blocks.argmin(1), starts + blocks.argmax(1)]
+    else:
+        chosen.append(starts + np.where(finite, blocks, np.inf).argmin(1))
+        chosen.append(starts + np.where(finite, blocks, -np.inf).argmax(1))
+        for odd in (np.isnan(blocks), blocks == np.inf, blocks == -np.inf):
+            chosen.append((starts + odd.argmax(1))[odd.any(1)])
+    kept = np.unique(np.minimum(np.concatenate(chosen), len(values) - 1))
+    return Curve(name, steps[kept], values[kept], thinned=True)
+
+
+def measured(name: str, steps: np.ndarray, values: np.ndarray, limit: int = MAX_POINTS) -> Curve:
+    """The same for a column in which NaN means that nothing was measured."""
+    known = ~np.isnan(values)
+    return curve(name, steps[known], values[known], limit)
+
+
+def stretches(steps: np.ndarray, count: int = _STRETCHES) -> np.ndarray:
+    """The positions at which sorted steps fall into at most `count` stretches of equal length."""
+    if not len(steps):
+        return np.empty(0, int)
+    width = (int(steps[-1]) - int(steps[0])) // count + 1
+    return np.flatnonzero(np.diff((steps - steps[0]) // width, prepend=-1))
+
+
+def columns_for(layers: int) -> int:
+    """How many columns a heat map of so many layers gets."""
+    return int(np.clip(_CELLS // max(layers, 1), *_COLUMNS))
+
+
+def largest(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """By layer and stretch the largest of `values`, which are by step and layer. NaN loses."""
+    # Many times faster than `reduceat`, which walks down each column.
+    ends = [*starts[1:].tolist(), len(values)]
+    pooled = [np.fmax.reduce(values[a:b]) for a, b in zip(starts.tolist(), ends, strict=True)]
+    return np.stack(pooled, 1)

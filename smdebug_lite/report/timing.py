@@ -1,0 +1,129 @@
+"""Where the time goes: phases, workers side by side, the loader, operators and functions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from smdebug_lite.report.curves import TO_PROFILE, Curves
+from smdebug_lite.report.operators import python_functions
+from smdebug_lite.report.reading import Reading
+from smdebug_lite.report.rows import Block, Column, Missing, Section, Table
+from smdebug_lite.report.steps import PHASES, Steps
+from smdebug_lite.report.wording import shown
+from smdebug_lite.rules.detector import counted
+
+_MAX_WORKERS, _MAX_SPANS = 256, 12
+_LOADER = {
+    "DataLoaderIter::GetNext": "Waiting for a batch",
+    "DataIterator::GetNext": "Waiting for a batch",
+    "DataLoaderIter::End": "Waiting at the end of the data",
+    "DataLoaderWorker::Fetch": "A worker fetching a batch",
+}
+_SPAN_COLUMNS = [
+    Column("Times", "count"),
+    Column("Mean", "seconds"),
+    Column("Longest", "seconds"),
+    Column("In all", "seconds"),
+]
+
+
+def section(reading: Reading, curves: Curves) -> Section:
+    """All of them."""
+    blocks = [
+        curves.phases() or Missing("Time per step, by phase", TO_PROFILE),
+        phase_table(reading.steps_of()),
+        workers(reading),
+        _loader(reading),
+        _own_spans(reading),
+        *reading.timeline.operators.tables(),
+        python_functions(reading.source.profiler_dir, reading.on_damage),
+    ]
+    return Section("time", "Where the time goes", _about(reading), [b for b in blocks if b])
+
+
+def phase_table(own: Steps | None) -> Table | None:
+    """One worker's time in each phase."""
+    if own is None or not (whole := sum((seconds := own.phase_seconds()).values())) > 0:
+        return None
+    rows = [
+        (PHASES[phase].capitalize(), took / whole, took / len(own), took)
+        for phase, took in seconds.items()
+        if took > 0
+    ]
+    columns = [Column("Phase"), Column("Share", "bar")]
+    return Table(
+        "Phases", [*columns, Column("A step", "seconds"), Column("In all", "seconds")], rows
+    )
+
+
+def workers(reading: Reading) -> Table | None:
+    """A row for each worker, if there are several."""
+    if len(reading.workers) < 2:
+        return None
+    rows = []
+    for name, own in list(reading.workers.items())[:_MAX_WORKERS]:
+        means = {PHASES[phase]: took / len(own) for phase, took in own.phase_seconds().items()}
+        losses = own["loss"][own["has_loss"] == 1]
+        memory = np.fmax.reduce(own["memory_bytes"])
+        figures = float(losses[-1]) if len(losses) else None, memory if memory > 0 else None
+        rows.append((name, means, median_step(own), means[PHASES["data"]], own.steps[-1], *figures))
+    columns = [
+        Column("Worker", "name"),
+        Column("A mean step, by phase", "phases"),
+        Column("Median step", "seconds"),
+        Column("Wait for data", "seconds"),
+        Column("Last step", "count"),
+        Column("Last loss", "number"),
+        Column("Peak memory", "bytes"),
+    ]
+    note = "The slowest worker is the one that waits least for the others."
+    return Table("Workers side by side", columns, rows, note)
+
+
+def median_step(own: Steps) -> float | None:
+    """In seconds."""
+    seconds = own["step_seconds"]
+    known = seconds[np.isfinite(seconds)]
+    return float(np.median(known)) if len(known) else None
+
+
+def _about(reading: Reading) -> str:
+    own = reading.steps_of()
+    if own is None or not (whole := sum((seconds := own.phase_seconds()).values())) > 0:
+        return ""
+    about = f"The median step takes {shown(median_step(own), 'seconds')}."
+    if (top := max(seconds, key=seconds.__getitem__)) == "other":
+        return about
+    return (
+        f"{about} The largest part is {PHASES[top]}, with {seconds[top] / whole:.0%} of the time."
+    )
+
+
+def _spans(reading: Reading, prefix: str) -> list[tuple[str, float, float, float, float]]:
+    rows = [
+        (_LOADER.get(name, name), count, total / count / 1e6, longest / 1e6, total / 1e6)
+        for (phase, name), (count, total, longest) in reading.timeline.totals.items()
+        if phase.startswith(prefix)
+    ]
+    return sorted(rows, key=lambda row: -row[-1])[:_MAX_SPANS]
+
+
+def _loader(reading: Reading) -> Block:
+    rows, count = _spans(reading, "Data"), reading.timeline.loader_workers
+    note = "In the profiled steps." + (
+        "" if count is None else f" It has {counted(count, 'worker')}."
+    )
+    if not rows and (own := reading.steps_of()):
+        waits = own["data_seconds"][np.isfinite(own["data_seconds"])].astype(float)
+        if waits.any():
+            rows = [("Waiting for a batch", len(waits), waits.mean(), waits.max(), waits.sum())]
+            note = "A `DataloaderProfilingConfig` adds what its workers do."
+    if not rows:
+        how = "Add a `DataloaderProfilingConfig` to the profiler's file, or use `smdebug-lite run`."
+        return Missing("The data loader", how)
+    return Table("The data loader", [Column("What"), *_SPAN_COLUMNS], rows, note)
+
+
+def _own_spans(reading: Reading) -> Table | None:
+    rows = _spans(reading, "User")
+    return Table("Your own spans", [Column("Span", "name"), *_SPAN_COLUMNS], rows) if rows else None

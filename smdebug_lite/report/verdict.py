@@ -1,0 +1,146 @@
+"""The findings in words: a headline, and a card for each issue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from smdebug_lite.report.reading import Reading
+from smdebug_lite.report.rows import Block, Card, Column, Table, Verdict
+from smdebug_lite.rules.catalog import BUILT_IN
+from smdebug_lite.rules.detector import counted
+from smdebug_lite.rules.findings import Finding, Status
+
+_TITLES = {
+    "GradientsNotCleared": "Gradients are never cleared",
+    "Divergence": "The loss diverged",
+    "NonFiniteOrigin": "A NaN or an infinity appeared",
+    "ZeroLearningRate": "The learning rate is zero",
+    "LossSpike": "The loss spiked",
+    "DeadUnits": "A layer's units are dead",
+    "SaturatedUnits": "A layer is saturated",
+    "NoGradient": "Part of the model gets no gradient",
+    "GradientsVanish": "Gradients vanish",
+    "NotUpdated": "Part of the model is never updated",
+    "LossNotMoving": "The model is not learning",
+    "GrowingMemory": "Memory keeps growing",
+    "OutOfMemory": "The job ran out of memory",
+    "Stall": "The job stood still",
+    "Overfitting": "The model overfits",
+    "InputBound": "The job mostly waits for data",
+    "SlowSteps": "Some steps are very slow",
+    "ExplodingTensor": "A tensor holds NaN or infinity",
+    "VanishingGradient": "A gradient vanishes",
+    "DeadRelu": "A layer's units are dead",
+    "SaturatedActivation": "A layer is saturated",
+    "WeightUpdateRatio": "Updates are too large or too small",
+    "LossNotDecreasing": "The loss stopped falling",
+    "Overfit": "The model overfits",
+    "LowGPUUtilization": "A GPU is underused",
+    "BatchSize": "The batch could be larger",
+    "CPUBottleneck": "A GPU waits for the CPU",
+    "IOBottleneck": "A GPU waits for the disk",
+    "GPUMemoryIncrease": "GPU memory is growing",
+    "LoadBalancing": "The GPUs are unevenly loaded",
+    "StepOutlier": "Some steps are unusually slow",
+    "MaxInitializationTime": "The job is slow to start",
+    "Dataloader": "The loader's workers do not fit the machine",
+}
+_RESULTS = {
+    Status.ISSUES_FOUND: "✕ Found issues",
+    Status.ERROR: "✕ Failed",
+    Status.NOT_ENOUGH_DATA: "○ Lacks data",
+    Status.IN_PROGRESS: "○ Running",
+    Status.NO_ISSUES_FOUND: "✓ Passed",
+}
+# A failure's own text may quote the user's data.
+_FAILED = "The rule could not finish. `smdebug-lite check` says why."
+
+
+def verdict(reading: Reading, draw: Callable[[Finding], list[Block]]) -> Verdict:
+    """`draw` gives a finding's evidence."""
+    issues = [finding for finding in reading.findings if finding.status is Status.ISSUES_FOUND]
+    rest = [finding for finding in reading.findings if finding.status is not Status.ISSUES_FOUND]
+    cards = [_card(reading, finding) for finding in issues]
+    for card in cards:
+        card.evidence = draw(card.finding)
+    notes = [] if reading.watched and issues else _notes(reading, rest)
+    shown = {finding.rule for finding in issues}
+    flagged = [f for f in reading.profiler_findings if f.status is Status.ISSUES_FOUND]
+    if others := ", ".join(finding.rule for finding in flagged if finding.rule not in shown):
+        notes.append(f"Of AWS's profiler rules, {others} found something: see System, below.")
+    crashes = [incident for incident in reading.trial.incidents() if incident.kind == "crash"]
+    for crash in crashes[-1:]:
+        where = f" It was at step {crash.step}" + (f", in {crash.where}." if crash.where else ".")
+        notes.insert(0, f"{crash.message}{where}")
+    checks: list[Block] = []
+    if rest and not reading.watched:
+        checks.append(rules_table("What else was checked" if issues else "What was checked", rest))
+    statuses = {finding.status for finding in rest}
+    if cards:
+        return Verdict("bad", cards[0].title, notes, cards, checks)
+    if crashes:
+        return Verdict("bad", "The job crashed", notes, [], checks)
+    if Status.ERROR in statuses:
+        return Verdict("unknown", "Part of the run could not be checked", notes, [], checks)
+    if Status.NO_ISSUES_FOUND not in statuses:
+        return Verdict("unknown", "Too little was recorded to judge this run", notes, [], checks)
+    so_far = "" if reading.source.ended else " so far"
+    return Verdict("good", f"Nothing wrong was found{so_far}", notes, [], checks)
+
+
+def rules_table(title: str, findings: list[Finding]) -> Table:
+    """Each rule's result, what it looks for, and its answer. Folded unless one found issues."""
+    rows = [
+        (f.rule, _RESULTS[f.status], _summary(f.rule), f"{_message(f)} {_advice(f)}".strip())
+        for f in findings
+    ]
+    columns = [Column("Rule"), Column("Result"), Column("Looks for"), Column("Answer")]
+    fired = any(finding.status is Status.ISSUES_FOUND for finding in findings)
+    return Table(title, columns, rows, _tally(findings), folded=not fired)
+
+
+def _tally(findings: list[Finding]) -> str:
+    words = {
+        status: result[2:].lower().replace("lacks", "lacked") for status, result in _RESULTS.items()
+    }
+    counts = {status: sum(f.status is status for f in findings) for status in _RESULTS}
+    parts = [f"{count} {words[status]}" for status, count in counts.items() if count]
+    return f"Of {counted(len(findings), 'rule')}, {', '.join(parts)}."
+
+
+def _notes(reading: Reading, rest: list[Finding]) -> list[str]:
+    if reading.watched:
+        return [f"{_message(finding)} {_advice(finding)}".strip() for finding in rest]
+    judged = sum(finding.status is not Status.NOT_ENOUGH_DATA for finding in reading.findings)
+    if judged:
+        had = f"{judged} of {counted(len(reading.findings), 'rule')} had the data to judge it."
+        return [f"{had} For a fuller diagnosis, run the script with `smdebug-lite run`."]
+    return ["Run the script with `smdebug-lite run train.py`, and it records all that is needed."]
+
+
+def _card(reading: Reading, finding: Finding) -> Card:
+    at = finding.step
+    # AWS's rules come in a set, and count global steps. The diagnosis counts training steps.
+    if at is not None and finding.part_of is not None:
+        at = int(reading.axis.of_global(np.array([at]))[0])
+    place = [] if at is None else [f"step {at:,}"]
+    place += [f"in {finding.where}"] * bool(finding.where)
+    several = max(len(reading.workers), len(reading.source.run.job.workers)) > 1
+    place += [f"on {finding.worker}"] * bool(finding.worker and several)
+    title = _TITLES.get(finding.rule) or _summary(finding.rule).rstrip(".") or finding.rule
+    consequences = [_card(reading, consequence) for consequence in finding.consequences]
+    return Card(finding, title, finding.message, at, place, consequences=consequences)
+
+
+def _summary(rule: str) -> str:
+    return BUILT_IN[rule].summary() if rule in BUILT_IN else ""
+
+
+def _message(finding: Finding) -> str:
+    return _FAILED if finding.status is Status.ERROR else finding.message
+
+
+def _advice(finding: Finding) -> str:
+    return "" if finding.status is Status.ERROR else finding.advice
