@@ -23,6 +23,7 @@ from smdebug_lite.storage.trace_reader import list_trace_files
 @click.argument("run")
 @click.option("--steps", metavar="START[:END]", help="Only these steps; END is not included.")
 @output.mode_option
+@click.option("--ranks", metavar="N[,N...]", help="Only these ranks of a job of several.")
 @click.option("-o", "--output", "folder", metavar="DIR", help="Write here, and not into RUN.")
 @output.profiler_dir_option
 @output.json_option
@@ -30,6 +31,7 @@ def timeline(
     run: str,
     steps: str | None,
     mode: str | None,
+    ranks: str | None,
     folder: str | None,
     profiler_dir: str | None,
     as_json: bool,
@@ -38,6 +40,9 @@ def timeline(
     bounds = re.fullmatch(r"(\d+)(?::(\d+))?", steps or "0")
     if bounds is None or (mode and not steps):
         raise click.UsageError("Give --steps one step or a range, as in --steps 10:20.")
+    if ranks is not None and not re.fullmatch(r"\d{1,9}(,\d{1,9})*", ranks):
+        raise click.UsageError("Give --ranks numbers with commas between, as in --ranks 0,17.")
+    chosen = None if ranks is None else [int(rank) for rank in ranks.split(",")]
     source = Source(run, profiler_dir)
     source.require_data()
     if not list_trace_files(source.profiler_dir):
@@ -52,9 +57,9 @@ def timeline(
     if steps:
         start = int(bounds[1])
         end, within = int(bounds[2] or start + 1), as_mode(mode) if mode else None
-        trace = merged.merge_timeline(start, end, MergeUnit.STEP, mode=within)
+        trace = merged.merge_timeline(start, end, MergeUnit.STEP, mode=within, ranks=chosen)
     else:
-        trace = merged.merge_timeline(0, math.inf)
+        trace = merged.merge_timeline(0, math.inf, ranks=chosen)
     boards = os.path.join(folder, "tensorboard")
     if as_json:
         output.echo_json({"trace": trace, "tensorboard": boards})

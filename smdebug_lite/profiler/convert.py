@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.patterns import finder
 from smdebug_lite.profiler import drawing
 from smdebug_lite.profiler.conversions import JOB_FILE, Job, Part
 from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
@@ -88,7 +89,9 @@ def _spans(job: Job) -> list[TraceEvent]:
 
 
 def _loader_spans(tracks: list[Track], part: Part, job: Job, steps: _Steps) -> Iterator[Span]:
-    if not re.match(part.loader_regex or "", TF_LOADER_WAIT, re.IGNORECASE):
+    if not finder(re.compile(part.loader_regex or "", re.IGNORECASE), at_start=True)(
+        TF_LOADER_WAIT
+    ):
         return
     names = [{name for name, *_ in track.slices} for track in tracks]
     wait = _TF_WAIT if any(map(_TF_WAIT.fullmatch, set().union(*names))) else _SESSION_WAIT

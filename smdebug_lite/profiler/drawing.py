@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
+from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE, STEP_PHASE_PREFIX
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.system_file import Metric, Sample, SystemEvent
 from smdebug_lite.storage.trace_reader import DETAILED_TYPE, TraceEvent
@@ -16,7 +17,15 @@ from smdebug_lite.storage.trace_writer import Span
 from smdebug_lite.storage.xplane import write_xplane
 
 # Rows by the start of their phase's name. Other spans follow, and operators come last.
-_ORDER = (STEP_PHASE_PREFIX, "Forward", "Backward", "Optimizer", "Data", "User")
+_ORDER = (
+    STEP_PHASE_PREFIX,
+    "Forward",
+    "Backward",
+    COMMUNICATION_PHASE,
+    "Optimizer",
+    "Data",
+    "User",
+)
 _OVERVIEW_SPANS = 2_000
 _OVERVIEW_SAMPLES = 600
 
@@ -32,24 +41,34 @@ def _place(phase: str) -> int:
     return next((i for i, start in enumerate(_ORDER) if phase.startswith(start)), len(_ORDER))
 
 
+def _lanes(events: Iterable[TraceEvent]) -> dict[str, tuple[float, str]]:
+    """The place and the title of each process that has a timeline."""
+    lanes: dict[str, tuple[float, str]] = {}
+    for event in events:
+        if event.node_id not in lanes and event.file_type != DETAILED_TYPE:
+            number, host = trace_layout.split_node(event.node_id)
+            if number is None or number == event.pid:  # A process that is no rank goes by its id.
+                lanes[event.node_id] = math.inf, event.node_id
+            else:
+                lanes[event.node_id] = number, f"rank {number} on {host}"
+    return lanes
+
+
 def tracks_of(events: Sequence[TraceEvent], base_us: int) -> list[Track]:
-    """A track for each node, phase and thread. Where there are several nodes, it names its own."""
-    several = len({event.node_id for event in events if event.file_type != DETAILED_TYPE}) > 1
-    tracks: dict[tuple[str, bool, int, str, str], Track] = {}
+    """A track for each phase and thread, grouped by phase; or, with several ranks, by rank."""
+    lanes = _lanes(events)
+    tracks: dict[tuple[Any, ...], Track] = {}
     for event in events:
         node, phase, tid = event.node_id, event.event_phase, event.tid
-        key = (
-            node if several else "",
-            event.file_type == DETAILED_TYPE,
-            _place(phase),
-            phase,
-            str(tid),
-        )
+        lane = lanes.get(node, (math.inf, node)) if len(lanes) > 1 else None
+        key = (lane, event.file_type == DETAILED_TYPE, _place(phase), phase, str(tid))
         if key not in tracks:
             thread = event.process_info.get_thread_info(tid).thread_name
-            tracks[key] = Track(
-                phase, f"{node} {tid}", f"{node} {thread}" if several else thread, []
-            )
+            if lane is None:
+                tracks[key] = Track(phase, f"{node} {tid}", thread, [])
+            else:
+                row = phase if thread == "MainThread" else f"{phase}, {thread}"
+                tracks[key] = Track(lane[1], f"{phase} {tid}", row, [])
         # Not `duration`: with the start rounded, that could make an event outlast its parent.
         start_us, length_us = event.start_time - base_us, event.end_time - event.start_time
         tracks[key].slices.append((event.event_name, start_us, length_us, event.event_args))

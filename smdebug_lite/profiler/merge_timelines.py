@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from smdebug_lite.storage.xplane import write_xplane
 __all__ = ["MergeUnit", "MergedTimeline"]
 
 # How far past a range to look for the sample that covers its end: first a little, then further.
-_LOOK_AHEAD_US = (1_100_000, 61_000_000)
+_LOOK_AHEAD_US = (1_100_000, 61_000_000, math.inf)
 _DAY_US = 86_400_000_000
 _LONGEST_US = 100 * _DAY_US  # TensorBoard's traces count picoseconds in 63 bits.
 
@@ -58,11 +58,13 @@ class MergedTimeline:
         unit: MergeUnit = MergeUnit.TIME,
         *,
         mode: ModeKeys | None = None,
+        ranks: Collection[int] | None = None,
     ) -> str:
         """Write all that overlaps a range, and return the path of the JSON file.
 
         Times are microseconds since the Unix epoch. Steps run from `start` up to, and not
-        including, `end`; they count within `mode`, by default the training steps.
+        including, `end`; they count within `mode`, by default the training steps. Each rank, or
+        each of `ranks`, gets a lane.
         """
         if not isinstance(unit, MergeUnit):
             raise SMDebugTypeError(f"unit must be MergeUnit.TIME or MergeUnit.STEP, not {unit!r}.")
@@ -70,7 +72,14 @@ class MergedTimeline:
         if unit is MergeUnit.STEP:
             title = f"merged_steps_{start}-{end - 1}"
             start, end = self._framework.get_time_range_of_steps(int(start), int(end), mode)
-        events = self._framework.get_events(start, end, file_suffix_filter=self._suffixes)
+        events = self._framework.get_events(
+            start, end, file_suffix_filter=self._suffixes, ranks=ranks
+        )
+        if not events and ranks is not None:
+            raise SMDebugValueError(
+                f"{self._framework.root} has nothing of rank {', '.join(map(str, ranks))} in that "
+                "range. Leave the ranks out to see all."
+            )
         if not events:
             raise SMDebugValueError(
                 f"Nothing in {self._framework.root} lies between {start} and {end}. Times are "
@@ -109,7 +118,7 @@ def readings_over(
     reader: LocalSystemMetricsReader, start_us: float, end_us: float
 ) -> list[SystemEvent]:
     """The readings that describe a time, which include the first ones after it."""
-    for look_ahead_us in _LOOK_AHEAD_US:
+    for look_ahead_us in _LOOK_AHEAD_US:  # Thinned samples lie ever further apart.
         readings = reader.get_events(start_us, end_us + look_ahead_us)
         if readings and readings[-1].timestamp * 1e6 >= end_us:
             break

@@ -10,10 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from smdebug_lite.core import environment
+from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.profiler.config import TraceFileConfig
+from smdebug_lite.profiler.local_ranks import LocalRanks
 from smdebug_lite.storage import trace_layout
-from smdebug_lite.storage.system_file import Sample, SystemWriter
+from smdebug_lite.storage.system_file import FILE_SECONDS, Sample, SystemWriter
 from smdebug_lite.storage.trace_writer import Span, TimelineWriter
 
 
@@ -33,6 +35,8 @@ class Output:
     def __init__(self, root: Path, rank: int | None, base_us: int, faults: Faults) -> None:
         self.root = root
         self.node = this_node(rank)
+        self.ranks = LocalRanks(root, rank)
+        self._base_us = base_us
         self._leads = not rank
         self._faults = faults
         self._timeline = TimelineWriter(root, self.node, base_us)
@@ -46,21 +50,25 @@ class Output:
         """Use these limits from now on, and try again if writing had been given up."""
         self.config, self._failures = config, 0
 
-    def write(self, spans: list[Span], samples: list[Sample]) -> None:
-        """Append to the files, and finish a timeline file that is full or old."""
+    def write(self, spans: list[Span], samples: list[Sample], thinned: bool = False) -> None:
+        """Append to the files, and finish a timeline file that is full or old.
+
+        Thinned files fill ever more slowly, so each stays open until the job is twice as old.
+        """
+        least_s = (now_us() - self._base_us) / 2e6 if thinned else 0
         rotation = self.config.rotation_policy
         lost = {"spans": len(spans), "system samples": len(samples)}
         error = None
         if self._failures <= self.config.file_open_fail_threshold:
             try:
-                self._system.write(samples)
+                self._system.write(samples, max(FILE_SECONDS, least_s))
                 lost["system samples"] = 0
             except OSError as caught:
                 error = caught
             try:
                 self._timeline.write(spans, rotation.file_max_size)
                 lost["spans"] = 0
-                if self._timeline.age_s() >= rotation.file_close_interval:
+                if self._timeline.age_s() >= max(rotation.file_close_interval, least_s):
                     self._timeline.finish()
             except OSError as caught:
                 error = caught
@@ -72,6 +80,7 @@ class Output:
 
     def close(self, before_marking: Callable[[], None] = lambda: None) -> None:
         """Finish the files, and tell readers that no more will come."""
+        self.ranks.leave()
         try:
             try:
                 self._system.close()

@@ -6,7 +6,7 @@ A query lists the folder again, and loads only the files that can hold part of t
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from smdebug_lite.exceptions import (
     SMDebugValueError,
 )
 from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
+from smdebug_lite.profiler.thinning import WHOLE_STEPS
 from smdebug_lite.profiler.utils import TimeUnits, to_microseconds
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.system_file import SystemEvent, list_system_files, read_system_file
@@ -123,16 +124,20 @@ class LocalAlgorithmMetricsReader(_Reader):
         unit: TimeUnits = TimeUnits.MICROSECONDS,
         event_type: str | None = None,
         file_suffix_filter: str | Iterable[str] | None = None,
+        *,
+        ranks: Collection[int] | None = None,
     ) -> list[TraceEvent]:
         """The events that overlap this range, ends included, by their start.
 
         `event_type` picks a `file_type`, and `file_suffix_filter` the files whose names end so.
+        `ranks` picks some ranks of a job of several.
         """
         start_us, end_us = to_microseconds(start_time, unit), to_microseconds(end_time, unit)
 
         def wanted(file: TraceFile) -> bool:
             name = file.path.name.removesuffix(trace_layout.GROWING)
             chosen = event_type in (None, file.file_type) and _has_suffix(name, file_suffix_filter)
+            chosen &= ranks is None or trace_layout.split_node(file.node_id)[0] in ranks
             return chosen and file.overlaps(start_us, end_us)
 
         return self._select(wanted, lambda e: e.start_time <= end_us and e.end_time >= start_us)
@@ -147,9 +152,11 @@ class LocalAlgorithmMetricsReader(_Reader):
         for name in ("TRAIN", "GLOBAL") if mode is None else (as_mode(mode).name,):
             if steps := self._steps(name, start_step, end_step):
                 return steps[0].start_time, max(step.end_time for step in steps)
+        thinned = f" Past step {WHOLE_STEPS:,}, watch keeps only some." * (end_step > WHOLE_STEPS)
         raise SMDebugValueError(
             f"The timeline in {self.root} has no {as_mode(mode or 'TRAIN').name} step from "
             f"{start_step} up to, and not including, {end_step}. Check the steps and the mode."
+            + thinned
         )
 
     def _steps(self, mode: str, start_step: int, end_step: int) -> list[TraceEvent]:

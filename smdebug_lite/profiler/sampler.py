@@ -4,13 +4,14 @@ delay it; and a late sample does not move the later ones."""
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.log import logger
 from smdebug_lite.profiler import gauges
 from smdebug_lite.profiler.gpus import Gpus
+from smdebug_lite.profiler.local_ranks import Peer
 from smdebug_lite.storage.system_file import Reading, Sample
 
 # The kernel counts CPU time in ticks of 10 ms, so a share of less time than this means little.
@@ -23,10 +24,15 @@ def next_sample_us(start_us: int, interval_us: int, last_us: int) -> int:
 
 
 class Sampler:
-    """Hands a sample to `deliver` every `interval_ms`, from its own thread, until stopped."""
+    """Hands a sample to `deliver` every `interval_ms`, from its own thread, until stopped.
 
-    def __init__(self, interval_ms: int, deliver: Callable[[Sample], None]) -> None:
-        self.interval_ms = interval_ms
+    It covers the processes, cores and GPUs of `peers` too, the other ranks on this host.
+    """
+
+    def __init__(
+        self, interval_ms: int, deliver: Callable[[Sample], None], peers: Sequence[Peer] = ()
+    ) -> None:
+        self.interval_ms, self.peers = interval_ms, peers
         self._deliver = deliver
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="smdebug-sampler", daemon=True)
@@ -38,8 +44,9 @@ class Sampler:
         self._thread.join(timeout_s)
 
     def _run(self) -> None:
-        gpus = Gpus()
-        working = [gpus, *filter(None, map(_try, _try(gauges.makers) or ()))]
+        gpus = Gpus([peer.visible_gpus for peer in self.peers])
+        makers = _try(gauges.makers, [peer.pid for peer in self.peers])
+        working = [gpus, *filter(None, map(_try, makers or ()))]
         start_us = last_us = now_us()
         stopping = False
         while not stopping:

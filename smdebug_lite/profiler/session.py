@@ -31,7 +31,8 @@ class Profiler:
     """Profiles one process, as the file that SMPROFILER_CONFIG_PATH names says at the time.
 
     `enabled` and `output_dir` follow that file, and may change between any two statements.
-    With `always`, the timeline and the sampler are on even while there is no such file.
+    With `always`, the timeline and the sampler are on even while there is no such file, and are
+    then thinned as the job grows.
     """
 
     def __init__(
@@ -109,6 +110,7 @@ class Profiler:
         config, windows = self._config, self._windows
         if config is None or windows is None or windows.tracer is None or windows.busy:
             return False
+        self._inbox.profiled = (*self._inbox.profiled[-3:], range(first - 1, first + count + 1))
         self._config = ProfilerConfig(detailed_profiling_config=ProfilingRange(first, count))
         return True
 

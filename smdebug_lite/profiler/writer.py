@@ -24,6 +24,7 @@ from smdebug_lite.profiler.inbox import Inbox, take_all
 from smdebug_lite.profiler.output import Output
 from smdebug_lite.profiler.profiler_config_parser import ProfilerConfigParser, config_path
 from smdebug_lite.profiler.python_profilers import Files, write_python_profile
+from smdebug_lite.profiler.thinning import SampleThinner, SpanThinner
 from smdebug_lite.storage import trace_layout
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 WAKE_EVERY_S = 0.5
 # `close` gives up after this long without progress.
 PATIENCE_S = 20.0
+# Further ranks add no curves and no last steps to TensorBoard, which would list each of them.
+RANKS_IN_TENSORBOARD = 8
 
 
 class Writer:
@@ -57,14 +60,17 @@ class Writer:
         self._sampler: Sampler | None = None
         self._curves: Curves | None = None
         self._conversions, self._overview = Conversions(faults), Overview()
+        self._spans, self._samples = SpanThinner(), SampleThinner()
+        self._draws = (rank or 0) < RANKS_IN_TENSORBOARD
         self._tensorboard_dir = Path(self._working_dir, tensorboard_dir or f"{run_dir}/tensorboard")
-        if tensorboard_dir is not None:
+        if tensorboard_dir is not None and self._draws:
             run_name = f"profiler_rank_{rank}" if rank else "profiler"
             self._curves = Curves(str(self._tensorboard_dir / run_name))
         self._closing = False
         self._progress_s = time.monotonic()
         self._parser = ProfilerConfigParser(config_path())
         self._guarded(self._follow_config)
+        self._guarded(self._follow_ranks)
         self._thread = threading.Thread(target=self._run, name="smdebug-profiler", daemon=True)
         self._thread.start()
 
@@ -98,9 +104,10 @@ class Writer:
             self._guarded(self._write)
             if not self._closing:
                 self._guarded(self._follow_config)
+                self._guarded(self._follow_ranks)
                 self._guarded(self._conversions.poll)
         self._guarded(self._stop_sampler)
-        self._guarded(self._write)
+        self._guarded(partial(self._write, last=True))
         if self._output is not None:
             self._guarded(partial(self._overview.write, self._tensorboard_dir, self._output.node))
             converting = partial(self._conversions.finish, self._note_progress)
@@ -124,7 +131,7 @@ class Writer:
                 root=str(output.root),
                 tensorboard_dir=str(self._tensorboard_dir),
                 node=output.node,
-                system_host=trace_layout.system_host(self._rank),
+                system_host=trace_layout.system_host(output.ranks.first),
                 pid=os.getpid(),
                 max_file_bytes=output.config.rotation_policy.file_max_size,
             )
@@ -151,23 +158,39 @@ class Writer:
             self._output = Output(root, self._rank, self._base_us, self._faults)
         self._output.configure(config.trace_file)
         self._on_config(config, folder)
-        if self._sampler is None:
+
+    def _follow_ranks(self) -> None:
+        """Sample while this is its host's lowest rank, and start anew when another joins."""
+        if self._config is None or self._output is None:
+            return
+        ranks = self._output.ranks
+        ranks.look()
+        if self._sampler and not (ranks.samples and {*ranks.peers} <= {*self._sampler.peers}):
+            self._stop_sampler()
+        if self._sampler is None and ranks.samples:
             from smdebug_lite.profiler.sampler import Sampler  # psutil is slow to import.
 
-            self._sampler = Sampler(config.interval_ms, self._inbox.add_sample)
+            self._sampler = Sampler(self._config.interval_ms, self._inbox.add_sample, ranks.peers)
 
     def _stop_sampler(self) -> None:
         sampler, self._sampler = self._sampler, None
         if sampler is not None:
             sampler.stop(timeout_s=2)
 
-    def _write(self) -> None:
+    def _write(self, last: bool = False) -> None:
         jobs = take_all(self._inbox.jobs)
         spans, samples = take_all(self._inbox.spans), take_all(self._inbox.samples)
         self._inbox.report_drops(self._faults)
         if self._output is not None:
-            self._output.write(spans, samples)
-        self._overview.add(spans, samples)
+            if self._config is not None and self._config is self._without_file:
+                kept = self._spans.thin(spans, self._inbox.profiled)
+                self._output.write(kept, self._samples.thin(samples), thinned=True)
+                if last:
+                    self._output.write(self._spans.rest(), self._samples.rest(), thinned=True)
+            else:
+                self._output.write(self._spans.rest() + spans, self._samples.rest() + samples)
+        if self._draws:
+            self._overview.add(spans, samples)
         for job in jobs:
             self._guarded(job)
         if self._curves is not None and (spans or samples):

@@ -70,12 +70,12 @@ class SystemWriter:
         self._start_s = 0
         self._line_starts: dict[Metric, str] = {}
 
-    def write(self, samples: Iterable[Sample]) -> None:
-        """Append samples, oldest first."""
+    def write(self, samples: Iterable[Sample], file_seconds: float = FILE_SECONDS) -> None:
+        """Append samples, oldest first. A file takes those of `file_seconds`."""
         lines: list[str] = []
         for time_us, readings in samples:
             second, fraction = divmod(time_us, 1_000_000)
-            if self._file is None or second >= self._start_s + FILE_SECONDS:
+            if self._file is None or second >= self._start_s + file_seconds:
                 self._flush(lines)
                 self._open(second)
             end = f',"Timestamp":{second}.{fraction:06d}}}\n'

@@ -29,6 +29,14 @@ def node_id(node: str) -> str:
     return re.sub(r"^(\d+)-(algo-\d+)$", r"\2-\1", node)
 
 
+def split_node(node: str) -> tuple[int | None, str]:
+    """The rank or process id in a reader's name for a node, and the host."""
+    if name := re.fullmatch(r"(algo-\d+)-(\d{1,9})", node):
+        return int(name[2]), name[1]
+    name = re.fullmatch(r"(\d{1,9})-(.*)", node)
+    return (int(name[1]), name[2]) if name else (None, node)
+
+
 def _hour(time_us: int) -> str:
     return time.strftime("%Y%m%d%H", time.gmtime(time_us // 1_000_000))
 

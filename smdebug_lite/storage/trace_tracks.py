@@ -14,7 +14,7 @@ Slice = tuple[str, float, float, dict[str, Any]]  # name, start_us, duration_us,
 
 
 class Track(NamedTuple):
-    """One thread's row within a phase. Its times count from a base that the caller keeps."""
+    """One row of a phase, or of a rank. Its times count from a base that the caller keeps."""
 
     phase: str
     thread_id: int | str
@@ -44,6 +44,7 @@ class ChromeEvents:
             if (pid, thread_id) not in self._tids:
                 tid = self._tids[pid, thread_id] = 1000 + len(self._tids)
                 yield metadata_event("thread_name", pid, {"name": thread_name}, tid)
+                yield metadata_event("thread_sort_index", pid, {"sort_index": tid}, tid)
             place = {"ph": "X", "pid": pid, "tid": self._tids[pid, thread_id]}
             for name, start_us, duration_us, args in slices:
                 start_us, duration_us = round(start_us, 3), round(duration_us, 3)

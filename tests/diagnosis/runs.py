@@ -1,17 +1,20 @@
 """Runs whose vitals are given, for what a real job cannot be made to do on demand."""
 
+import time
+
 import numpy as np
 
 from smdebug_lite.core.vitals import STEP_LAYOUT, Incident, StepVitals
 from smdebug_lite.rules import Status
 from smdebug_lite.rules.diagnosis import diagnose
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.incidents import write_incident
 from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.storage.vitals import VitalsWriter, row_type
 from smdebug_lite.trials import create_trial
 from tests.trials.runs import Worker
 
-PHASES = ("data", "forward", "backward", "optimizer", "inference", "other")
+PHASES = ("data", "forward", "backward", "optimizer", "inference", "other", "communication")
 
 
 def falling(count, noise=0.1, seed=0):
@@ -21,12 +24,13 @@ def falling(count, noise=0.1, seed=0):
 
 
 class Run:
-    """A job of one worker, written in the real formats."""
+    """One worker's part of a job, written in the real formats."""
 
-    def __init__(self, path):
-        self.path, self.worker, self.count = path, Worker(path), 0
+    def __init__(self, path, rank=0, of=1):
+        self.path, self.worker, self.count = path, Worker(path, rank, of), 0
         self.store = LocalStore(str(path))
-        self._writer = VitalsWriter(self.store, 0, "worker_0")
+        self._writer = VitalsWriter(self.store, 0, self.worker.name)
+        self.note(start_us=1)
 
     def train(self, loss, **columns):
         usual = {"has_loss": 1, "learning_rate": 0.01, "inference_seconds": 0}
@@ -37,16 +41,24 @@ class Run:
         self.count += len(loss)
         return self
 
-    def table(self, layout, steps, values):
-        rows = np.zeros(len(steps), row_type(layout))
+    def table(self, shape, steps, values):
+        rows = np.zeros(len(steps), row_type(shape))
         rows["global_step"], rows["step"], rows["values"] = steps, steps, values
-        self._writer.write({layout: rows})
+        self._writer.write({shape: rows})
         return self
 
-    def incident(self, kind, step, phase=None, worker="worker_0", batch_saved=False, **evidence):
-        incident = Incident(kind, step, "It happened.", phase, None, evidence, worker=worker)
-        incident.batch_saved = batch_saved
+    def incident(self, kind, step, phase=None, batch_saved=False, where=None, age=60, **evidence):
+        incident = Incident(kind, step, "It happened.", phase, where, evidence)
+        incident.worker, incident.batch_saved = self.worker.name, batch_saved
+        incident.time_us = int((time.time() - age) * 1e6)
         write_incident(self.store, 0, step, incident)
+        return self
+
+    def note(self, **fields):
+        """Change the attempt's file."""
+        attempt = self.worker.attempt
+        vars(attempt).update(fields)
+        self.store.put(layout.attempt_file(0, attempt.worker), attempt.encode())
         return self
 
     def diagnosis(self, ended=True):

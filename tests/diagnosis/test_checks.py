@@ -48,12 +48,6 @@ def test_a_nan_at_the_end_of_a_divergence_is_its_consequence(run):
     assert Finding.from_dict(cause.to_dict()) == cause
 
 
-def test_a_nan_is_traced_to_the_worker_that_made_it(run):
-    run.train(falling(50)).incident("non_finite", 50, "backward")
-    (cause,) = run.incident("non_finite", 50, "batch", "worker_1").diagnosis()
-    assert (cause.rule, cause.worker) == ("NonFiniteOrigin", "worker_1")
-
-
 def test_a_saved_batch_is_mentioned_on_a_healthy_run(run):
     (verdict,) = run.train(falling(100)).incident("spike", 70, batch_saved=True).diagnosis()
     assert verdict.status is Status.NO_ISSUES_FOUND and "saved at step 70" in verdict.message

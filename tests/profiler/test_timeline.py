@@ -147,7 +147,8 @@ def test_ranks_and_attempts_share_a_folder(configure, start, run):
             profiler.close()
     steps = [(e.node_id[0], e.event_args["step_num"]) for e in events_in(run, STEP)]
     assert steps == [("0", "0"), ("1", "0"), ("0", "1"), ("1", "1")]
-    assert {reading.node_id for reading in readings_in(run)} == {"algo-1", "algo-2"}
+    assert {reading.node_id for reading in readings_in(run)} == {"algo-1"}
+    assert not (run / "system/ranks").exists()
 
 
 def test_a_failing_disk_is_given_up_and_tried_again_after_an_edit(

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from smdebug_lite.rules.diagnosis import costs, incidents, losses, parameters, progress, units
+from smdebug_lite.rules.diagnosis import (
+    costs,
+    incidents,
+    losses,
+    parameters,
+    progress,
+    replicas,
+    standstill,
+    stragglers,
+    units,
+)
 from smdebug_lite.rules.findings import Finding
 
 _STARVED = {"GradientsVanish", "NoGradient", "NotUpdated", "LossNotMoving"}
@@ -16,8 +26,9 @@ _EXPLAINS = {
     progress.GRADIENTS_NOT_CLEARED: {"Divergence", "LossSpike", "Overfitting", *_BLOCKED}
     - {"NoGradient", "NotUpdated"},
     losses.DIVERGENCE: {"NonFiniteOrigin", "LossSpike", "Overfitting", *_BLOCKED},
-    incidents.NON_FINITE_ORIGIN: {"LossSpike", *_BLOCKED},
-    progress.ZERO_LEARNING_RATE: {"NotUpdated", "LossNotMoving", "GradientsVanish"},
+    incidents.NON_FINITE_ORIGIN: {"LossSpike", "ReplicaDrift", "WorkerDied", *_BLOCKED},
+    progress.ZERO_LEARNING_RATE: {"NotUpdated", "LossNotMoving", "GradientsVanish", "ReplicaDrift"},
+    replicas.REPLICA_DRIFT: {"LossNotMoving"},
     losses.LOSS_SPIKE: {"Overfitting", *_BLOCKED},
     units.DEAD_UNITS: {"Divergence", *_STARVED},
     units.SATURATED_UNITS: _STARVED,
@@ -25,10 +36,12 @@ _EXPLAINS = {
     parameters.VANISHING_GRADIENTS: {"NotUpdated", "LossNotMoving"},
     parameters.NOT_UPDATED: {"LossNotMoving"},
     progress.LOSS_NOT_MOVING: set(),
-    costs.GROWING_MEMORY: {"OutOfMemory", "SlowSteps"},
-    incidents.OUT_OF_MEMORY: set(),
-    incidents.STALL: {"SlowSteps"},
+    costs.GROWING_MEMORY: {"OutOfMemory", "SlowSteps", "WorkerDied"},
+    incidents.OUT_OF_MEMORY: {"WorkerDied"},
+    standstill.WORKER_DIED: {"Stall"},
+    standstill.STALL: {"SlowSteps"},
     progress.OVERFITTING: set(),
+    stragglers.STRAGGLER: {"InputBound", "SlowSteps"},
     costs.INPUT_BOUND: {"SlowSteps"},
     costs.SLOW_STEPS: set(),
 }
@@ -51,7 +64,7 @@ def fold(findings: list[Finding]) -> list[Finding]:
             families.append([finding])
         else:
             family.append(finding)
-    return [replace(root, consequences=tuple(rest)) for root, *rest in families]
+    return [replace(root, consequences=(*root.consequences, *rest)) for root, *rest in families]
 
 
 def _only_fell_back(finding: Finding) -> bool:
@@ -61,4 +74,6 @@ def _only_fell_back(finding: Finding) -> bool:
 
 def _explains(cause: Finding, effect: Finding) -> bool:
     earlier = (effect.step or 0) < (cause.step or 0) - _SLACK_STEPS
+    if cause.rule == "Straggler" and cause.worker != effect.worker:
+        return False
     return effect.rule in _EXPLAINS[CHECKS[cause.rule]] and not (earlier and cause.rule in _EVENTS)

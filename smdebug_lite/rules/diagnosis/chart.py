@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS, STEPS, Incident
 from smdebug_lite.rules.findings import Finding, Status, plain
-from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.trials import Trial
 from smdebug_lite.trials.vitals import Vitals
+
+if TYPE_CHECKING:
+    from smdebug_lite.rules.diagnosis.workers import Workers
 
 # A table of layers is thinned to about this many rows.
 _MAX_ROWS = 256
 
 
 class Table:
-    """Some rows of a table of vitals. Each column is read once."""
+    """Some rows of a table of vitals. Each column is read once, unless it is `given`."""
 
-    def __init__(self, vitals: Vitals, rows: np.ndarray | None = None) -> None:
-        self._vitals = vitals
+    def __init__(
+        self,
+        vitals: Vitals,
+        rows: np.ndarray | None = None,
+        given: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self._vitals, self._given = vitals, given or {}
         self._rows = np.arange(len(vitals)) if rows is None else rows
         self._columns: dict[str, np.ndarray] = {}
         self.steps: np.ndarray = vitals.steps[self._rows].astype(np.int64)
@@ -34,7 +41,8 @@ class Table:
 
     def __getitem__(self, column: str) -> np.ndarray:
         if column not in self._columns:
-            self._columns[column] = self._vitals[column][self._rows].astype(np.float64)
+            whole = self._given[column] if column in self._given else self._vitals[column]
+            self._columns[column] = whole[self._rows].astype(np.float64)
         return self._columns[column]
 
     def latest(self, share: float) -> np.ndarray:
@@ -43,23 +51,31 @@ class Table:
 
     def only(self, chosen: np.ndarray) -> Table:
         """The rows that a mask or a list of positions chooses."""
-        return Table(self._vitals, self._rows[chosen])
+        return Table(self._vitals, self._rows[chosen], self._given)
 
 
 class Chart:
     """Steps that the loss scaler skipped are left out, and so are those that are not finite."""
 
-    def __init__(self, trial: Trial, worker: str, incidents: list[Incident], ended: bool) -> None:
-        self.trial, self.worker, self.ended = trial, worker, ended
+    def __init__(
+        self,
+        workers: Workers,
+        worker: str,
+        incidents: list[Incident],
+        columns: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.workers, self.worker, self.incidents = workers, worker, incidents
+        self.trial, self.ended = workers.trial, workers.ended
+        self.attempt = (workers.attempts.get(worker) or [None])[-1]
+        self._tables: dict[str, Vitals] = {}
         self._vitals = self.vitals(STEPS)
-        self.all_steps = Table(self._vitals)
-        self.incidents = [incident for incident in incidents if incident.worker == worker]
+        self.all_steps = Table(self._vitals, given=columns)
 
     def vitals(self, table: str) -> Vitals:
         """A whole table, as far as it had been read."""
-        follower = self.trial._run.vitals
-        known = self.worker in follower.workers()
-        return follower.table(table, self.worker) if known else Vitals(table, [])
+        if table not in self._tables:
+            self._tables[table] = self.workers.vitals(table, self.worker)
+        return self._tables[table]
 
     @cached_property
     def steps(self) -> Table:
@@ -89,10 +105,7 @@ class Chart:
     def incidents_of(self, kind: str) -> list[Incident]:
         """The incidents of one kind, oldest first. Those since a resume hide earlier ones."""
         found = [incident for incident in self.incidents if incident.kind == kind]
-        if len(found) < 2:
-            return found
-        attempts = read_attempts(self.trial._run.store)
-        resumed_us = max((a.start_us for a in attempts if a.worker == self.worker), default=0)
+        resumed_us = self.attempt.start_us if self.attempt else 0
         return [incident for incident in found if incident.time_us >= resumed_us] or found
 
     def issue(
@@ -105,17 +118,26 @@ class Chart:
         status, numbers = Status.ISSUES_FOUND, plain(evidence)
         return Finding(rule, status, message, advice, int(step), self.worker, where, numbers)
 
-    def _of_layers(self, name: str) -> Table:
+    def layers_at(self, name: str, rows: np.ndarray) -> Table:
+        """Some rows of a table of layers, chosen before any column is made, which takes time."""
         vitals = self.vitals(name)
-        rows = np.flatnonzero(np.isin(vitals.steps, self.steps.steps))
-        if len(rows) > _MAX_ROWS:
-            # In runs of four, so that optimizers which take turns all stay in view.
-            starts = np.linspace(0, len(rows) - 4, _MAX_ROWS // 4).astype(int)
-            rows = rows[(starts[:, None] + np.arange(4)).reshape(-1)]
-        # Thinned before any column is made, which is where the time would go.
-        steps = vitals.steps[rows]
-        blocks = [(layout, [own[np.isin(own["step"], steps)]]) for layout, own in vitals._blocks]
+        wanted = vitals.global_steps[rows]
+        blocks = [(o, [own[np.isin(own["global_step"], wanted)]]) for o, own in vitals._blocks]
         return Table(Vitals(name, blocks))
+
+    def _of_layers(self, name: str) -> Table:
+        rows = np.flatnonzero(np.isin(self.vitals(name).steps, self.steps.steps))
+        # In runs of four, so that optimizers which take turns all stay in view.
+        return self.layers_at(name, rows[in_runs(len(rows), _MAX_ROWS, 4)])
+
+
+class Scope(Enum):
+    """Whose chart a check is given."""
+
+    MODEL = auto()  # One worker's for all that share a model, with their mean loss.
+    WORKER = auto()  # Each one's.
+    JOB = auto()  # The first one's, through which it looks at all.
+    ACROSS = auto()  # The same, and it takes several workers.
 
 
 @dataclass(frozen=True)
@@ -132,11 +154,19 @@ class Check:
     least_steps: int = 0
     live_steps: int = 0
     table: str = STEPS
-    per_worker: bool = False  # Else the first worker speaks for all, as they share a model.
+    scope: Scope = Scope.MODEL
 
     def steps_needed(self, ended: bool) -> int:
         """How many training steps it takes to judge."""
         return self.least_steps if ended else max(self.least_steps, self.live_steps)
+
+
+def in_runs(count: int, most: int, length: int) -> np.ndarray:
+    """The positions up to `count`; or `most` of them, in evenly spread runs of `length`."""
+    if count <= most:
+        return np.arange(count)
+    starts = np.linspace(0, count - length, most // length).astype(int)
+    return (starts[:, None] + np.arange(length)).reshape(-1)
 
 
 def longest_run(flags: np.ndarray) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from smdebug_lite.rules.diagnosis.chart import Chart, Check, Table, in_blocks
+from smdebug_lite.rules.diagnosis.chart import Chart, Check, Scope, Table, in_blocks
 from smdebug_lite.rules.findings import Finding
 
 _WARM_UP = 5
@@ -117,11 +117,11 @@ def _growing_memory(chart: Chart) -> Finding | None:
 
 
 INPUT_BOUND = Check(
-    "InputBound", "Steps mostly wait for data.", _input_bound, 24, 200, per_worker=True
+    "InputBound", "Steps mostly wait for data.", _input_bound, 24, 200, scope=Scope.WORKER
 )
 SLOW_STEPS = Check(
-    "SlowSteps", "Some steps take many times the usual.", _slow_steps, 30, 1000, per_worker=True
+    "SlowSteps", "Some steps take many times the usual.", _slow_steps, 30, 1000, scope=Scope.WORKER
 )
 GROWING_MEMORY = Check(
-    "GrowingMemory", "Memory grows with every step.", _growing_memory, 40, 200, per_worker=True
+    "GrowingMemory", "Memory grows with every step.", _growing_memory, 40, 200, scope=Scope.WORKER
 )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from smdebug_lite.core.vitals import EVALUATION, STEPS
+from smdebug_lite.core.vitals import EVALUATION, FINGERPRINT, PARAMETERS, STEPS
 from smdebug_lite.rules.detector import counted
 from smdebug_lite.rules.diagnosis.causes import CHECKS, fold
-from smdebug_lite.rules.diagnosis.chart import Chart, Check
+from smdebug_lite.rules.diagnosis.chart import Check, Scope
 from smdebug_lite.rules.diagnosis.progress import evaluations
+from smdebug_lite.rules.diagnosis.replicas import REPLICA_DRIFT
+from smdebug_lite.rules.diagnosis.workers import Workers
 from smdebug_lite.rules.findings import Finding, Status
 from smdebug_lite.trials import Trial
 
@@ -22,27 +24,27 @@ class Examination:
     """Reads the run once, for any number of checks."""
 
     def __init__(self, trial: Trial, ended: bool) -> None:
-        incidents, follower = trial.incidents(), trial._run.vitals
-        follower.refresh()
-        workers = sorted({*follower.workers(), *(incident.worker for incident in incidents)})
-        self._charts = [Chart(trial, w, incidents, ended) for w in workers or ["worker_0"]]
-        self.steps = len(self._charts[0].all_steps)
+        self._workers = Workers(trial, ended)
+        self._charts = self._workers.charts
+        self.steps = max(len(chart.all_steps) for chart in self._charts)
 
     def find(self, check: Check) -> Finding | None:
         """The check's issue; of several workers' the earliest."""
-        charts = self._charts if check.per_worker else self._charts[:1]
         with np.errstate(all="ignore"):
+            charts = self._charts if check.scope is Scope.WORKER else self._workers.speakers
             ready = [c for c in charts if len(c.steps) >= check.steps_needed(c.ended)]
+            if check.scope in (Scope.JOB, Scope.ACROSS):
+                del ready[1:]
             found = [finding for chart in ready if (finding := check.find(chart))]
-        # A NaN reaches the other workers in their backward pass.
-        passed_on = ("backward", "unknown")
-        return min(
-            found, key=lambda f: (f.step, f.evidence.get("phase") in passed_on), default=None
-        )
+        return min(found, key=lambda finding: finding.step or 0, default=None)
 
     def lacks(self, check: Check) -> str | None:
         """What the check would need in order to judge, if it is missing."""
-        chart = self._charts[0]
+        chart = self._workers.speakers[0]
+        if check.scope is Scope.ACROSS and len(self._workers.latest) < 2:
+            return "It takes a job of several workers."
+        if check is REPLICA_DRIFT and FINGERPRINT not in chart.vitals(PARAMETERS).columns:
+            return "It takes the fingerprints of weights that PyTorch ranks record."
         if len(chart.steps) < (needed := max(check.steps_needed(chart.ended), 1)):
             return f"It takes {counted(needed, 'training step')}, and there are {len(chart.steps)}."
         if check.table == EVALUATION:
@@ -62,11 +64,15 @@ class Examination:
             message = f"The run has {steps}, and a diagnosis takes {_LEAST_STEPS}."
             advice = "Train for longer." if self.steps else WATCH_IT
             return [Finding(DIAGNOSIS, Status.NOT_ENOUGH_DATA, message, advice)]
+        several = len(self._workers.latest) > 1
+        steps += f" of {len(self._workers.latest):,} workers" * several
         message = f"Nothing wrong was found in {steps}{'' if chart.ended else ' so far'}."
-        unchecked = {c.name: lack for c in CHECKS.values() if (lack := self.lacks(c))}
+        checks = (check for check in CHECKS.values() if several or check.scope is not Scope.ACROSS)
+        unchecked = {check.name: lack for check in checks if (lack := self.lacks(check))}
         if unchecked and chart.ended:
             message += f" There was too little to judge {', '.join(unchecked)}."
-        saved = [i.step for c in self._charts for i in c.incidents_of("spike") if i.batch_saved]
+        spikes = (i for c in self._charts for i in c.incidents_of("spike"))
+        saved = sorted({spike.step for spike in spikes if spike.batch_saved})
         if saved:
             message += f" The batch of a brief spike was saved at step {saved[0]}"
             message += f", and {len(saved) - 1} more." if saved[1:] else "."

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from smdebug_lite.core.vitals import Incident
-from smdebug_lite.rules.diagnosis.chart import Chart, Check
+from smdebug_lite.rules.diagnosis.chart import Chart, Check, Scope
+from smdebug_lite.rules.diagnosis.workers import is_passed_on, named
 from smdebug_lite.rules.findings import Finding
-from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.store import LocalStore
 
 _NON_FINITE_ADVICE = {
     "batch": "Find where the data gets it: a missing entry, or a division in preprocessing.",
@@ -14,6 +15,7 @@ _NON_FINITE_ADVICE = {
     "loss": "Use a loss that takes logits, guard its log or division, and check the labels.",
     "backward": "Look for sqrt, log, a norm or a division at 0, also in a branch of `where`.",
     "optimizer": "Check the optimizer's eps and learning rate, and keep its state in float32.",
+    "communication": "It began on a rank that is not recorded here. Watch every rank.",
 }
 _UNKNOWN_ADVICE = "Check the weights that were loaded, and any code that writes to them."
 
@@ -26,7 +28,8 @@ def saved_note(incident: Incident) -> str:
     return f" {what} saved: see trial.incidents()."
 
 
-def _from(chart: Chart, rule: str, incident: Incident, advice: str, more: str = "") -> Finding:
+def finding_of(chart: Chart, rule: str, incident: Incident, advice: str, more: str = "") -> Finding:
+    """An incident as a finding, with `more` after its message."""
     evidence = {**incident.evidence, "phase": incident.phase, "batch_saved": incident.batch_saved}
     if incident.saved:
         evidence["saved_at"] = incident.saved_at
@@ -35,48 +38,58 @@ def _from(chart: Chart, rule: str, incident: Incident, advice: str, more: str = 
     return chart.issue(rule, incident.step, where, message, advice, **evidence)
 
 
-def _non_finite_origin(chart: Chart) -> Finding | None:
-    for incident in chart.incidents_of("non_finite"):
-        advice = _NON_FINITE_ADVICE.get(incident.phase or "", _UNKNOWN_ADVICE)
-        return _from(chart, "NonFiniteOrigin", incident, advice)
-    return None
+def _non_finite_origin(first: Chart) -> Finding | None:
+    workers = first.workers
+    reports = [(c, i) for c in workers.charts for i in c.incidents_of("non_finite")[:1]]
+    if not reports:
+        return None
+    chart, incident = min(reports, key=lambda report: _blame(report[1]))
+    # The worker that has to replay its step may be the last to report.
+    heard_all = len(reports) >= len(workers.latest) or workers.is_settled(incident)
+    if not (heard_all or incident.evidence.get("began_here")):
+        return None
+    alike = [c for c, i in reports if c is not chart and _blame(i) == _blame(incident)]
+    reached = [(c, i) for c, i in reports if _blame(i) != _blame(incident)]
+    more = ""
+    if alike:
+        more = f" The same was seen at this step on {named(alike)}."
+    elif len(workers.latest) > 1 and not is_passed_on(incident):
+        more = f" It began on {chart.worker}."
+    advice = _NON_FINITE_ADVICE.get(incident.phase or "", _UNKNOWN_ADVICE)
+    finding = finding_of(chart, "NonFiniteOrigin", incident, advice, more)
+    if not reached:
+        return finding
+    message = f"From there it reached {named(other for other, _ in reached)}."
+    (other, there), names = reached[0], [c.worker for c, _ in reached[:20]]
+    spread = other.issue("NonFiniteOrigin", there.step, there.phase, message, "", workers=names)
+    return replace(finding, consequences=(spread,))
+
+
+def _blame(incident: Incident) -> tuple[int, int, bool]:
+    """The least is the origin. A NaN reaches the other workers in their backward pass, or later."""
+    began_here = incident.evidence.get("began_here")
+    doubt = 0 if began_here else 2 if is_passed_on(incident) else 1
+    return incident.step, doubt, incident.phase in ("backward", "optimizer", "unknown")
 
 
 def _out_of_memory(chart: Chart) -> Finding | None:
     # A script that searches for its largest batch runs out of memory, and then trains.
     for incident in reversed(chart.incidents_of("out_of_memory")):
-        gave_up = chart.ended and not _went_on(chart, incident)
+        gave_up = chart.ended and not went_on(chart, incident)
         if incident.evidence.get("fatal") or gave_up:
             advice = "Use smaller batches with gradient accumulation, or cap the inputs' length."
-            return _from(chart, "OutOfMemory", incident, advice)
+            return finding_of(chart, "OutOfMemory", incident, advice)
     return None
 
 
-def _stall(chart: Chart) -> Finding | None:
-    for incident in chart.incidents_of("stall"):
-        went_on = _went_on(chart, incident)
-        # A long pause between steps may be a checkpoint, or the script's work after training.
-        if incident.evidence.get("between_steps") and (went_on or not _was_cut_off(chart)):
-            continue
-        more = " It went on later." * went_on + " Every thread's stack is in incidents/."
-        advice = "See in the stacks what it waits for: a lock, a data worker, or another rank."
-        return _from(chart, "Stall", incident, advice, more)
-    return None
-
-
-def _went_on(chart: Chart, incident: Incident) -> bool:
+def went_on(chart: Chart, incident: Incident) -> bool:
+    """Whether the worker has made a later step."""
     return bool((chart.all_steps.steps > incident.step).any())
 
 
-def _was_cut_off(chart: Chart) -> bool:
-    """Whether the job is over, and did not come to its own end."""
-    attempts = [a for a in read_attempts(LocalStore(chart.trial.path)) if a.worker == chart.worker]
-    killed = bool(attempts) and attempts[-1].end_us is None
-    return chart.ended and (killed or bool(chart.incidents_of("crash")))
-
-
 NON_FINITE_ORIGIN = Check(
-    "NonFiniteOrigin", "Where a NaN or an infinity began.", _non_finite_origin, per_worker=True
+    "NonFiniteOrigin", "Where a NaN or an infinity began.", _non_finite_origin, scope=Scope.JOB
 )
-OUT_OF_MEMORY = Check("OutOfMemory", "The job ran out of memory.", _out_of_memory, per_worker=True)
-STALL = Check("Stall", "The job stood still.", _stall, per_worker=True)
+OUT_OF_MEMORY = Check(
+    "OutOfMemory", "The job ran out of memory.", _out_of_memory, scope=Scope.WORKER
+)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from smdebug_lite.core.vitals import EVALUATION
+from smdebug_lite.core.vitals import STEPS
 from smdebug_lite.rules.diagnosis.chart import Chart, Check, Table, first_window, in_blocks, medians
 from smdebug_lite.rules.diagnosis.incidents import saved_note
 from smdebug_lite.rules.findings import Finding
@@ -53,7 +53,7 @@ def is_stuck(chart: Chart) -> bool:
 def _makes_its_targets(chart: Chart) -> bool:
     """Rollouts, a teacher or a target network: calls without gradients that are no evaluation."""
     infers = chart.all_steps["inference_seconds"] > 0
-    if infers.sum() < 2 or len(chart.vitals(EVALUATION)):
+    if infers.sum() < 2 or len(chart.workers.evaluations[0]):
         return False
     return bool(infers[0] or infers.mean() > 0.5)
 
@@ -161,8 +161,24 @@ def _loss_spike(chart: Chart) -> Finding | None:
         message += _capture_near(chart, steps[0], 2)
         advice = "Look at that step's batch for bad inputs or labels, and clip the gradients."
         evidence = {"loss": value, "usual_loss": usual, "steps": steps[:20]}
-        return chart.issue("LossSpike", steps[0], "loss", message, advice, **evidence)
+        finding = chart.issue("LossSpike", steps[0], "loss", message, advice, **evidence)
+        return _with_worker(chart, finding, value - usual)
     return None
+
+
+def _with_worker(chart: Chart, spike: Finding, rise: float) -> Finding:
+    """Name the worker whose batch it was, if most of the mean's rise comes from one."""
+    losses = {
+        other.worker: np.fmax.reduce(other.all_steps["loss"][at])
+        for other in chart.workers.charts
+        if (at := other.vitals(STEPS).steps == spike.step).any()
+    }
+    values = np.nan_to_num(list(losses.values()))
+    if len(values) < 2 or values.max() - np.sort(values)[-2] < rise * len(values) / 2:
+        return spike
+    worker = list(losses)[int(values.argmax())]
+    message = f"{spike.message} It came from {worker}, whose own loss was {values.max():.4g}."
+    return replace(spike, worker=worker, message=message)
 
 
 def _spikes(curve: Curve, ended: bool) -> list[int]:

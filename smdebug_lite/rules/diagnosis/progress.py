@@ -11,6 +11,7 @@ from smdebug_lite.core.vitals import EVALUATION, STEPS
 from smdebug_lite.rules.diagnosis.chart import (
     Chart,
     Check,
+    Scope,
     first_window,
     in_blocks,
     longest_run,
@@ -112,9 +113,8 @@ def _starts_untrained(chart: Chart) -> bool:
 
 def evaluations(chart: Chart) -> tuple[np.ndarray, np.ndarray]:
     """The training steps after which the model was evaluated, and the mean loss of each time."""
-    table = chart.vitals(EVALUATION)
-    steps, losses = table.steps, table["loss"].astype(float)
-    if not len(table):
+    steps, losses = chart.workers.evaluations
+    if not len(steps):
         steps, losses = _logged_evaluations(chart)
     finite = np.isfinite(losses)
     steps, group = np.unique(steps[finite], return_inverse=True)
@@ -170,10 +170,19 @@ def _training_loss(curve: Curve, step: int) -> float:
 
 
 GRADIENTS_NOT_CLEARED = Check(
-    "GradientsNotCleared", "Gradients pile up from step to step.", _gradients_not_cleared, 4, 16
+    "GradientsNotCleared",
+    "Gradients pile up from step to step.",
+    _gradients_not_cleared,
+    4,
+    16,
+    scope=Scope.WORKER,
 )
 ZERO_LEARNING_RATE = Check(
-    "ZeroLearningRate", "The learning rate is zero, or as good as.", _zero_learning_rate, 20
+    "ZeroLearningRate",
+    "The learning rate is zero, or as good as.",
+    _zero_learning_rate,
+    20,
+    scope=Scope.WORKER,
 )
 LOSS_NOT_MOVING = Check(
     "LossNotMoving", "The loss has not fallen since the start.", _loss_not_moving, 100, 2000

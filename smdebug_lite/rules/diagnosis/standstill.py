@@ -1,0 +1,221 @@
+"""A job that has come to a halt: which worker hangs or is gone, and which only wait for it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+from smdebug_lite.core.vitals import Incident
+from smdebug_lite.rules.diagnosis.chart import Chart, Check, Scope
+from smdebug_lite.rules.diagnosis.incidents import finding_of, went_on
+from smdebug_lite.rules.diagnosis.workers import Workers, is_passed_on, named
+from smdebug_lite.rules.findings import Finding
+
+_STALL_ADVICE = "See in the stacks what it waits for: a lock, a data worker, or another rank."
+_STACKS = " Every thread's stack is in incidents/."
+# A wait for data is filed under the step before, so it comes after these.
+_PHASES = ("forward", "backward", "optimizer")
+# The first rank often saves or evaluates alone. That gets as long as NCCL's default time limit.
+_FIRST_RANK_SECONDS = 600
+
+
+class _Report(NamedTuple):
+    chart: Chart
+    incident: Incident
+
+
+def _stall(first: Chart) -> Finding | None:
+    workers = first.workers
+    stalls = [_Report(c, incident) for c in workers.charts for incident in c.incidents_of("stall")]
+    standing = _standing(workers)
+    if len(workers.latest) > 1 and standing and (found := _hang(workers, standing)):
+        return found
+    own = [stall for stall in stalls if not is_passed_on(stall.incident)]
+    for chart, incident in sorted(own, key=lambda stall: stall.incident.step):
+        over = went_on(chart, incident)
+        # A long pause between steps may be a checkpoint, or the script's work after training.
+        if incident.evidence.get("between_steps") and (over or not _was_cut_off(chart)):
+            continue
+        if over or len(workers.latest) == 1 or workers.is_settled(incident):
+            more = " It went on later." * over + _STACKS
+            return finding_of(chart, "Stall", incident, _STALL_ADVICE, more)
+    return None
+
+
+def _standing(workers: Workers) -> list[_Report]:
+    """The latest stall of each worker that has made no step since."""
+    latest = (_Report(c, i) for c in workers.latest for i in _of_this_start(c, "stall")[-1:])
+    return [stall for stall in latest if not went_on(*stall) and not _closed_calmly(stall.chart)]
+
+
+def _hang(workers: Workers, standing: list[_Report]) -> Finding | None:
+    began = min(standing, key=lambda stall: stall.incident.time_us).incident
+    stalled = {stall.chart.worker for stall in standing}
+    silent = [chart for chart in workers.latest if chart.worker not in stalled]
+    own = [stall for stall in standing if not is_passed_on(stall.incident)]
+    if silent and not workers.is_settled(began):
+        return None
+    # Where many show no wait, the launcher has ended them before they could.
+    if any(map(_is_gone, silent)) or (own and len(silent) >= len(standing)):
+        silent = []
+    if silent:
+        chart, between_steps = silent[0], True
+        message = (
+            f"{named(silent)} went silent, with no stall of its own to report: it is frozen, "
+            "holds Python's lock, has lost its host, or works alone."
+        )
+        advice = "Look at that process from outside, as with `py-spy dump`, and at its host's log."
+        finding = chart.issue("Stall", began.step, None, message, advice)
+    elif own:
+        chart, incident = _odd_one(own)
+        between_steps = bool(incident.evidence.get("between_steps"))
+        finding = finding_of(chart, "Stall", incident, _STALL_ADVICE, _STACKS)
+        finding = replace(finding, message=f"{chart.worker} hangs. {finding.message}")
+    elif len(standing) == len(workers.latest):
+        chart, incident = _odd_one(standing)
+        advice = "Compare the stacks: all ranks must call the same collectives, in the same order."
+        more = f" All {len(standing)} workers wait for each other.{_STACKS}"
+        return finding_of(chart, "Stall", incident, advice, more)
+    else:
+        return None
+    waiting = [stall for stall in standing if stall.chart is not chart]
+    witnessed = any(not stall.incident.evidence.get("between_steps") for stall in waiting)
+    alone = between_steps and chart is workers.latest[0]
+    if not witnessed or (alone and not workers.is_settled(began, _FIRST_RANK_SECONDS)):
+        return None
+    return replace(finding, consequences=(_waiting(waiting, chart),))
+
+
+def _odd_one(stalls: list[_Report]) -> _Report:
+    """On a GPU a wait may show anywhere, but at the same place on all that wait, and further on."""
+    places = Counter((incident.phase, incident.where) for _, incident in stalls)
+
+    def order(stall: _Report) -> tuple[int, ...]:
+        phase, step = stall.incident.phase, stall.incident.step
+        progress = _PHASES.index(phase) if phase in _PHASES else len(_PHASES)
+        return places[phase, stall.incident.where], step, progress
+
+    return min(stalls, key=order)
+
+
+def _waiting(stalls: list[_Report], cause: Chart) -> Finding:
+    chart, incident = stalls[0]
+    message = f"{named(stall.chart for stall in stalls)} had to wait for {cause.worker}."
+    names = [stall.chart.worker for stall in stalls[:20]]
+    return chart.issue("Stall", incident.step, incident.phase, message, "", workers=names)
+
+
+def _worker_died(first: Chart) -> Finding | None:
+    workers = first.workers
+    standing = _standing(workers)
+    if len(workers.latest) < 2 or _hangs_itself(workers, standing):
+        return None
+    crashes = [_Report(c, i) for c in workers.latest for i in _fatal_errors(c)[-1:]]
+    raised = [crash for crash in crashes if not _lost_its_peer(crash.incident)]
+    hit = [*(crash for crash in crashes if _lost_its_peer(crash.incident)), *standing]
+    accounted_for = {report.chart.worker for report in (*crashes, *standing)}
+    rest = [chart for chart in workers.latest if chart.worker not in accounted_for]
+    terminated = [chart for chart in rest if _signal(chart)]
+    if any(not workers.is_settled(report.incident) for report in crashes):
+        return None
+    if 0 < len(raised) < len(workers.latest):
+        chart, incident = min(raised, key=lambda crash: crash.incident.time_us)
+        if not (hit or any(map(_is_gone, rest))):
+            return None
+        advice = "Read that rank's traceback. The other ranks' errors only follow from it."
+        finding = finding_of(chart, "WorkerDied", incident, advice)
+        message = f"{chart.worker} raised {incident.evidence.get('error')} and ended."
+        finding = replace(finding, message=message)
+    elif not raised and (hit or terminated) and (missing := _missing(rest, hit)):
+        chart, finding = missing[0], _vanished(missing, hit)
+    else:
+        return None
+    ended = [c for c in workers.latest if c is not chart and (_is_gone(c) or _fatal_errors(c))]
+    ended = [c for c in ended if c.worker not in finding.evidence.get("workers", ())]
+    after = [_waiting(standing, chart)] if standing else []
+    if ended:
+        message = f"{named(ended)} then failed in a collective, or got terminated."
+        names = [other.worker for other in ended[:20]]
+        after.append(
+            ended[0].issue("WorkerDied", finding.step or 0, None, message, "", workers=names)
+        )
+    return replace(finding, consequences=tuple(after))
+
+
+def _hangs_itself(workers: Workers, standing: list[_Report]) -> bool:
+    """Then the others' time limit ran out, and their ends are no news."""
+    own = [stall for stall in standing if not is_passed_on(stall.incident)]
+    return bool(own) and (len(standing) == len(workers.latest) or 2 * len(own) <= len(standing))
+
+
+def _missing(rest: list[Chart], hit: list[_Report]) -> list[Chart]:
+    """Of the workers that reported nothing, those whose end the others met with."""
+    attempts = [(chart, chart.attempt) for chart in rest if chart.attempt and not _signal(chart)]
+    # A process on another machine cannot be looked for. A broken connection tells of its end.
+    broken = any(report.incident.kind != "stall" for report in hit)
+    killed = [
+        chart
+        for chart, attempt in attempts
+        if attempt.end_us is None and (_is_gone(chart) or (broken and attempt.is_running() is None))
+    ]
+    return killed or [chart for chart, attempt in attempts if attempt.end_us is not None and hit]
+
+
+def _vanished(missing: list[Chart], hit: list[_Report]) -> Finding:
+    # Of several that left no word, the launcher has killed all but the one that stopped first.
+    chart = min(missing, key=lambda c: c.all_steps.steps[-1] if len(c.all_steps) else -1)
+    assert chart.attempt
+    last = int(chart.all_steps.steps[-1]) + 1 if len(chart.all_steps) else 0
+    step = min((report.incident.step for report in hit), default=last)
+    host = f", process {chart.attempt.pid} on {chart.attempt.host or 'its host'},"
+    if chart.attempt.end_us is None:
+        message = f"{chart.worker}{host} is gone, and did not close its recording."
+        advice = "Look in that host's log (dmesg) for the OOM killer, a segfault or a lost GPU."
+    else:
+        message = f"{chart.worker}{host} ended while the others still needed it."
+        advice = (
+            "Give every rank the same number of batches, or use DDP's join(); exit on all alike."
+        )
+    if others := [other for other in missing if other is not chart]:
+        message += f" The same holds for {named(others)}, so any of them may have been the first."
+    names = [other.worker for other in missing[:20]]
+    return chart.issue("WorkerDied", step, None, message, advice, workers=names)
+
+
+def _of_this_start(chart: Chart, kind: str) -> list[Incident]:
+    since_us = chart.attempt.start_us if chart.attempt else 0
+    return [i for i in chart.incidents if i.kind == kind and i.time_us >= since_us]
+
+
+def _fatal_errors(chart: Chart) -> list[Incident]:
+    errors = (*_of_this_start(chart, "out_of_memory"), *_of_this_start(chart, "crash"))
+    return [error for error in errors if error.kind == "crash" or error.evidence.get("fatal")]
+
+
+def _lost_its_peer(crash: Incident) -> bool:
+    return is_passed_on(crash) or str(crash.evidence.get("error")).startswith("Dist")
+
+
+def _signal(chart: Chart) -> str:
+    return getattr(chart.attempt, "signal", "")
+
+
+def _is_gone(chart: Chart) -> bool:
+    return chart.ended or bool(chart.attempt and chart.attempt.is_running() is False)
+
+
+def _closed_calmly(chart: Chart) -> bool:
+    attempt = chart.attempt
+    return bool(attempt and attempt.end_us and not (_signal(chart) or _fatal_errors(chart)))
+
+
+def _was_cut_off(chart: Chart) -> bool:
+    """Whether the job is over, and did not come to its own end."""
+    return chart.ended and chart.attempt is not None and not _closed_calmly(chart)
+
+
+STALL = Check("Stall", "The job stood still.", _stall, scope=Scope.JOB)
+WORKER_DIED = Check(
+    "WorkerDied", "One worker ended, and took the job with it.", _worker_died, scope=Scope.ACROSS
+)

@@ -1,0 +1,137 @@
+"""A worker that is slower than the others, step after step, so that they wait for it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from smdebug_lite.core.vitals import STEPS
+from smdebug_lite.rules.diagnosis.chart import Chart, Check, Scope, Table, in_runs, longest_run
+from smdebug_lite.rules.diagnosis.workers import named
+from smdebug_lite.rules.findings import Finding
+
+_WARM_UP = 5
+_MAX_STEPS, _IN_A_ROW = 4096, 64
+# A worker is late if it is behind on 12 of every 16 steps. A checkpoint now and then is not that.
+_WINDOW, _LATE_IN_WINDOW = 16, 12
+_BURST = 8
+# Less than this is a busy machine's doing.
+_LEAST_SECONDS = 0.01
+# By what share of a step it must be behind, and for how many steps.
+_TIERS = ((0.25, _WINDOW), (0.1, 200))
+_ADVICE = {
+    "data": "Look at that worker's loader: its shard of the data, its disk, its free cores.",
+    "forward": "Compare its batches' sizes, and its device's clock and heat, with the others'.",
+    "backward": "Compare its batches' sizes, and its device's clock and heat, with the others'.",
+    "optimizer": "Compare its share of the parameters, and its device, with the others'.",
+    "inference": "Spread evaluation or rollouts evenly over the workers.",
+    "other": "Look for work that only this rank does on every step, such as logging or saving.",
+}
+
+
+class _Lag(NamedTuple):
+    place: int
+    rows: slice
+    seconds: float  # In all.
+    only_data: bool
+
+
+def _straggler(first: Chart) -> Finding | None:
+    charts = [chart for chart in first.workers.latest if len(chart.all_steps)]
+    if len(charts) < 2:
+        return None
+    rows = first.workers.common_rows(
+        charts, STEPS, lambda count: in_runs(count, _MAX_STEPS, _IN_A_ROW)[_WARM_UP:]
+    )
+    tables = [chart.all_steps.only(own) for chart, own in zip(charts, rows, strict=True)]
+    if len(tables[0]) < _WINDOW:
+        return None
+    seconds, data = (np.array([_seconds(t, name) for t in tables]) for name in ("step", "data"))
+    work = np.array([sum(_seconds(table, phase) for phase in _ADVICE) for table in tables])
+    # Where the waits are not seen, they pass for work, and only the loader can be told from them.
+    lags = _lags(work, seconds, only_data=False) or _lags(data, seconds, only_data=True)
+    if not lags:
+        return None
+    lags.sort(key=lambda lag: -lag.seconds)
+    return _finding(charts, tables, lags)
+
+
+def _seconds(table: Table, phase: str) -> np.ndarray:
+    return np.nan_to_num(table[f"{phase}_seconds"], posinf=0, neginf=0)
+
+
+def _typical(values: np.ndarray) -> np.ndarray:
+    """The lower median over workers: of two, the faster."""
+    middle = (len(values) - 1) // 2
+    return np.partition(values, middle, 0)[middle]
+
+
+def _lags(work: np.ndarray, seconds: np.ndarray, only_data: bool) -> list[_Lag]:
+    behind, step = work - _typical(work), _typical(seconds)
+    lags = []
+    for place, own in enumerate(behind):
+        # A loader's workers deliver in bursts. On the first rank, a burst may be its logging.
+        spread = (
+            np.convolve(own, np.full(_BURST, 1 / _BURST), "same") if only_data and place else own
+        )
+        for share, least_steps in _TIERS:
+            limit = np.maximum(_LEAST_SECONDS, share * np.median(step))
+            rows = _longest_stretch(spread >= limit)
+            lost = float(own[rows].sum())
+            # Workers that do not wait for each other are not held up.
+            held_up = step[rows].sum() >= seconds[place, rows].sum() - lost / 2
+            matters = lost >= min(0.05 * step.sum(), 60)
+            if rows.stop - rows.start >= least_steps and held_up and matters:
+                lags.append(_Lag(place, rows, lost, only_data))
+                break
+    return lags
+
+
+def _longest_stretch(late: np.ndarray) -> slice:
+    counts = np.convolve(late, np.ones(_WINDOW), "valid")
+    start, end = longest_run(counts >= _LATE_IN_WINDOW)
+    if start == end:
+        return slice(0, 0)
+    rows = start + np.flatnonzero(late[start : end + _WINDOW - 1])
+    return slice(int(rows[0]), int(rows[-1]) + 1)
+
+
+def _finding(charts: list[Chart], tables: list[Table], lags: list[_Lag]) -> Finding:
+    place, rows, lost, only_data = lags[0]
+    chart, steps = charts[place], tables[place].steps[rows]
+    means = {
+        phase: np.array([_seconds(table, phase)[rows].mean() for table in tables])
+        for phase in ("step", "communication", *_ADVICE)
+        if f"{phase}_seconds" in chart.vitals(STEPS).columns
+    }
+    phase = max(
+        ("data",) if only_data else _ADVICE, key=lambda p: means[p][place] - _typical(means[p])
+    )
+    own, usual = means[phase][place], _typical(means[phase])
+    step_seconds = max(_typical(means["step"]), lost / len(steps))
+    share = lost / len(steps) / step_seconds
+    doing = "waiting for data" if phase == "data" else f"in the {phase} phase"
+    message = (
+        f"{chart.worker} holds the others up: it spends {own * 1e3:,.1f} ms a step {doing}, where "
+        f"they spend {usual * 1e3:,.1f} ms. That costs {share:.0%} of a {step_seconds * 1e3:,.1f} "
+        f"ms step, from step {steps[0]} to {steps[-1]}."
+    )
+    others = [charts[lag.place] for lag in lags[1:]]
+    message += f" Also slow: {named(others)}." * bool(others)
+    evidence = {
+        "seconds": own,
+        "usual_seconds": usual,
+        "step_seconds": step_seconds,
+        "share": share,
+        "last_step": steps[-1],
+        "also_slow": [other.worker for other in others[:20]],
+    }
+    if "communication" in means:
+        evidence["communication_seconds"] = _typical(np.delete(means["communication"], place))
+    return chart.issue("Straggler", steps[0], phase, message, _ADVICE[phase], **evidence)
+
+
+STRAGGLER = Check(
+    "Straggler", "One worker holds the others up.", _straggler, 24, 100, scope=Scope.ACROSS
+)
