@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,6 +14,7 @@ from smdebug_lite.rules.catalog import DEFAULT
 from smdebug_lite.rules.detector import counted
 from smdebug_lite.rules.diagnosis import RULE_NAMES
 from smdebug_lite.rules.findings import exit_status
+from smdebug_lite.storage.store import location, open_store
 
 _COLOURS = {Status.ISSUES_FOUND: "red", Status.ERROR: "red", Status.NOT_ENOUGH_DATA: "yellow"}
 _URGENT = (Status.ISSUES_FOUND, Status.ERROR)
@@ -67,7 +67,7 @@ def check(
             printed.update((f.rule, f.part_of) for f in (finding, *finding.consequences))
             echo_finding(finding)
 
-    if follow and not os.path.isdir(os.path.expanduser(run)):
+    if follow and not open_store(location("RUN", run)).names(""):
         click.echo(f"Waiting for a run to appear in {output.safe(run)}.", err=True)
     interrupted = False
     try:

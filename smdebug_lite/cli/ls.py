@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -42,7 +41,7 @@ def ls(run: str, regex: str, collection: str | None, as_json: bool) -> None:
         "workers": trial.workers(),
         "steps": trial.steps(),
         "modes": {mode.name: trial.steps(mode) for mode in trial.modes()},
-        "bytes": _folder_size(source.path),
+        "bytes": sum(size for _, size in source.store.walk()),
         "profiled": source.has_profiles(),
         "faults": trial.faults(),
         "tensors": tensors,
@@ -93,15 +92,6 @@ def _describe(source: Source, name: str, size: int) -> dict[str, Any]:
 
 def _dtype(value: Any) -> str:
     return value.dtype.name if value.dtype.kind in "biufc" else "text"
-
-
-def _folder_size(path: str) -> int:
-    total = 0
-    for folder, _, files in os.walk(path):
-        for file in files:
-            with suppress(OSError):  # A running job renames its files.
-                total += os.lstat(os.path.join(folder, file)).st_size
-    return total
 
 
 def _span(steps: list[int]) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from smdebug_lite.core.json_value import JsonValue
+from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.reduction_config import ReductionConfig
 from smdebug_lite.core.save_config import SaveConfig
 from smdebug_lite.core.values import to_bool, to_patterns
@@ -133,7 +133,7 @@ class Collection(JsonValue):
 
     def matches(self, tname: str) -> bool:
         """Whether `tname` is a member, by name or by pattern."""
-        return tname in self._tensor_names or any(re.search(p, tname) for p in self._include_regex)
+        return tname in self._tensor_names or any(finder(p)(tname) for p in self._include_regex)
 
     def is_empty(self) -> bool:
         """Whether no tensor could be a member."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import subprocess
 import threading
@@ -213,12 +214,12 @@ class LocalJob:
             if self._store.exists(layout.END_MARKER):
                 continue  # It has stopped training, and may take its time over a checkpoint.
             if waited > self._grace + KILL_AFTER_SECONDS:
-                self._signal(signal.SIGKILL)
+                self._signal(getattr(signal, "SIGKILL", signal.SIGTERM))
             elif waited > self._grace and not interrupted:
                 logger.warning(
                     "The job reached no step in %g s, so it is interrupted.", self._grace
                 )
-                self._signal(signal.SIGINT)
+                self._signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
                 interrupted = True
 
     def _signal(self, number: signal.Signals) -> None:

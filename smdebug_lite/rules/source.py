@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import re
 import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -14,15 +13,20 @@ from typing import Any
 
 import numpy as np
 
+from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.records import StepId
 from smdebug_lite.rules.saved import Saved
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.attempts import Attempt, read_attempts
+from smdebug_lite.storage.s3.client import Unreachable
+from smdebug_lite.storage.s3.mirror import Mirror
 from smdebug_lite.storage.step_reader import TensorReader
 from smdebug_lite.storage.stop_request import read_note
-from smdebug_lite.storage.store import LocalStore, local_path
-from smdebug_lite.trials import Tensor, Trial, create_trial
+from smdebug_lite.storage.store import Store, location, open_store
+from smdebug_lite.trials import Tensor, Trial
+from smdebug_lite.trials.finding import require_run
 from smdebug_lite.trials.steps import Names, Part
 
 # Where `launch` notes when it started the job.
@@ -34,7 +38,7 @@ _MODES = {mode.value: mode for mode in ModeKeys}
 class StepReader(TensorReader):
     """Keeps nothing beyond a step. With `sharing`, each reader gets a copy of the one read."""
 
-    def __init__(self, store: LocalStore) -> None:
+    def __init__(self, store: Store) -> None:
         super().__init__(store)
         self.sharing = False
         self._shared: dict[tuple[str, str], np.ndarray] = {}
@@ -66,9 +70,11 @@ class Source:
         profiler_dir: str | os.PathLike[str] | None = None,
         supervised: bool = False,
     ) -> None:
-        self.path = local_path("run", path)
-        self.profiler_dir = Path(local_path("profiler_dir", profiler_dir or self.path))
-        self.store = LocalStore(self.path)
+        self.path = location("run", path)
+        self.profiler_path = location("profiler_dir", profiler_dir or self.path)
+        self.store, self._profiles = open_store(self.path), open_store(self.profiler_path)
+        self._mirror: Mirror | None = None
+        self._unreachable = False
         self.trial = Trial(os.path.basename(self.path), self.store)
         self.trial.dynamic_refresh = False
         self.run = self.trial._run
@@ -78,23 +84,35 @@ class Source:
         self._tensors: dict[str, Tensor] = {}
         self._own_names: dict[object, Names] = {}
 
+    @property
+    def profiler_dir(self) -> Path:
+        """The profiler's output as a local folder. From S3 it is fetched when first asked for."""
+        if self._profiles.remote and self._mirror is None:
+            self._mirror = Mirror.of(self.profiler_path)
+        return Path(self._mirror.folder if self._mirror else self.profiler_path)
+
     def has_profiles(self) -> bool:
         """Whether a profiler has begun to write."""
-        folders = (trace_layout.FRAMEWORK, trace_layout.SYSTEM)
-        return any((self.profiler_dir / folder).is_dir() for folder in folders)
+        return any(map(self._profiles.exists, (trace_layout.FRAMEWORK, trace_layout.SYSTEM)))
 
     def require_data(self) -> None:
         """Raise, naming the closest runs, unless there is a run or profiler output."""
-        if str(self.profiler_dir) != self.path:
-            create_trial(self.profiler_dir, profiler=True)
-        if not (self.has_profiles() and os.path.isdir(self.path)) and not self.run.job.workers:
-            create_trial(self.path)
+        if self.profiler_path != self.path:
+            require_run(self._profiles, wait=0, profiler=True)
+        there = self.store.remote or self.store.exists("")
+        if not self.run.job.workers and not (there and self.has_profiles()):
+            require_run(self.store, wait=0)
 
     def refresh(self, job_is_gone: bool = False) -> None:
         """Take in new files. `job_is_gone` is for a caller who has seen the job's process end."""
-        only_profiled = not self.run.job.workers and trace_layout.has_ended(self.profiler_dir)
-        self.run.refresh()
-        self.run.job.refresh()  # A step that has just come may have brought new members.
+        try:
+            only_profiled = self._take_in(job_is_gone)
+        except Unreachable as error:
+            if job_is_gone or self.run.ended:
+                raise
+            if not self._unreachable:  # A follower outlasts an outage.
+                logger.warning("%s Trying again.", error)
+            self._unreachable, only_profiled = True, False
         closed = self.run.ended or (only_profiled and not self.run.job.workers)
         self.ended = job_is_gone or (closed and not self._supervised)
 
@@ -139,7 +157,7 @@ class Source:
 
     def names(self, pattern: str = "") -> list[str]:
         """The sorted names of the tensors and scalars in which `pattern` is found."""
-        return sorted(filter(re.compile(pattern).search, self.run.tensor_names()))
+        return sorted(filter(finder(pattern), self.run.tensor_names()))
 
     def in_collection(self, name: str, collections: Iterable[str]) -> bool:
         """Whether a tensor is a member of one of these collections. All are members of "all"."""
@@ -159,6 +177,19 @@ class Source:
     def now_us(self) -> int:
         """The wall clock, by which files are dated."""
         return time.time_ns() // 1000
+
+    def _take_in(self, at_once: bool) -> bool:
+        """Says whether this is a profiler's output alone, and that has ended."""
+        run = self.run
+        if run.is_fresh() and not at_once:
+            return False
+        only_profiled = not run.job.workers and trace_layout.has_ended(self.profiler_dir)
+        was_ended = run.ended
+        run.refresh()
+        run.job.refresh()  # A step that has just come may have brought new members.
+        if self._mirror:
+            self._mirror.refresh(at_once or run.ended != was_ended)
+        return only_profiled
 
     def _own(self, part: Part) -> Part:
         key = part.names, id(part.shards)  # Parts with the same listing share their shards.

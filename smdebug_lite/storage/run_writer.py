@@ -178,7 +178,8 @@ class RunWriter:
                 exports.add_histogram(tag, array, at, time_us)
         for (op, absolute), value in zip(keep.reductions, reduced, strict=True):
             file.add(reduction_name(keep.name, (op, absolute)), value)
-            exports.add_curve(f"{tag}/{'abs_' * absolute}{op}", value, at, time_us)
+            if keep.name not in file.index.shards:  # A block is not drawn as though it were all.
+                exports.add_curve(f"{tag}/{'abs_' * absolute}{op}", value, at, time_us)
 
     def _flush_buffers(self) -> None:
         self._flush_series()

@@ -32,10 +32,14 @@ def _is_run(path: str) -> bool:
     return any(map(LocalStore(path).exists, _SIGNS_OF_A_RUN))
 
 
-def require_run(store: Store, wait: float, profiler: bool = False) -> None:
-    """Return once `store` holds a run; raise if it still does not after `wait` seconds."""
+def require_run(store: Store, wait: float, profiler: bool | None = False) -> None:
+    """Return once `store` holds a run; raise if it still does not after `wait` seconds.
+
+    `profiler` asks for profiler data in place of tensors, and None for either.
+    """
     deadline = time.monotonic() + wait
-    while not any(map(store.exists, _PROFILER_FOLDERS if profiler else _SIGNS_OF_A_RUN)):
+    signs = _SIGNS_OF_A_RUN * (not profiler) + _PROFILER_FOLDERS * (profiler is not False)
+    while not any(map(store.exists, signs)):
         if time.monotonic() >= deadline:
             later = "If its job has yet to start, create_trial(path, wait=60) waits for it."
             advice = f"Waited {wait:g} s for it." if wait else later

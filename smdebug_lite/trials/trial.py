@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from collections.abc import Iterable
 from smdebug_lite.core.collection import Collection
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys, as_mode
+from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.records import SCALAR_PREFIX, StepId
 from smdebug_lite.core.values import closest, to_float, to_int, to_patterns
 from smdebug_lite.core.vitals import STEPS, Incident
@@ -104,8 +104,8 @@ class Trial:
         self.maybe_refresh()
         names: Iterable[str] = self._names_at(step, as_mode(mode))
         if regex is not None:
-            patterns = [re.compile(pattern) for pattern in to_patterns("regex", regex)]
-            names = (name for name in names if any(p.search(name) for p in patterns))
+            patterns = [finder(pattern) for pattern in to_patterns("regex", regex)]
+            names = (name for name in names if any(finds(name) for finds in patterns))
         if collection is not None:
             names = filter(self._known_collection(collection).matches, names)
         return sorted(names)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from smdebug_lite.core import environment
 from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage import layout
@@ -68,12 +69,14 @@ class Hold:
         """Have captured batches uploaded too."""
         self._spool.files.put(spools.WITH_BATCHES, b"")
 
-    def release(self) -> None:
-        """Wait until all is uploaded, or say what is not. Safe to repeat, and in a forked child."""
+    def release(self, wait: bool = True) -> None:
+        """With `wait`, first see all uploaded, or say what is not. Does nothing in a fork."""
         if self._released.is_set() or os.getpid() != self._pid:
             return
         self._released.set()
         spool = self._spool
+        if not wait:
+            return spool.files.remove(self._key)
         try:
             self._start_uploader_unless_running()
             problem = flush(spool, lambda sent: None, self._key)
@@ -86,7 +89,7 @@ class Hold:
                 problem,
                 self.folder,
             )
-        elif not spool.has(spools.HOLDERS) and any(spool.batches.walk()):
+        elif any(spool.batches.walk()) and os.environ.get(environment.LOCAL_RANK, "0") == "0":
             logger.info(
                 "Captured batches were not uploaded: `smdebug-lite sync --batches %s` sends them.",
                 self.address,

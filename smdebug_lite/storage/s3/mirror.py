@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import time
 import weakref
 
 import numpy as np
@@ -15,6 +16,9 @@ from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
 from smdebug_lite.storage.store import LocalStore
 
 FOLDERS = ("framework", "system")
+_LOOK_SECONDS = 5.0
+
+_mirrors: weakref.WeakValueDictionary[str, Mirror] = weakref.WeakValueDictionary()
 
 
 class Mirror:
@@ -26,9 +30,19 @@ class Mirror:
         weakref.finalize(self, _remove, self.folder, os.getpid())
         self._local, self._remote = LocalStore(self.folder), S3Store(address)
         self._stamps: dict[str, object] = {}
+        self._due = 0.0
 
-    def refresh(self) -> None:
-        """Fetch the files that are new or have changed."""
+    @classmethod
+    def of(cls, address: str) -> Mirror:
+        """An up-to-date mirror, which all of a process' readers of this address share."""
+        mirror = _mirrors.get(address) or _mirrors.setdefault(address, cls(address))
+        mirror.refresh(at_once=True)
+        return mirror
+
+    def refresh(self, at_once: bool = False) -> None:
+        """Fetch the files that are new or have changed, unless that has just been done."""
+        if time.monotonic() < self._due and not at_once:
+            return
         remote = self._remote
         sizes = {key: size for folder in FOLDERS for key, size in remote.walk(folder)}
         changed = [key for key in sizes if remote.stamp(key) != self._stamps.get(key)]
@@ -43,6 +57,10 @@ class Mirror:
         for last in (False, True):
             keys = [key for key in changed if key.endswith(layout.END_MARKER) == last]
             list(remote.each(self._fetch, keys))
+        for key in self._stamps.keys() - sizes.keys():
+            self._local.remove(key)
+            del self._stamps[key]
+        self._due = time.monotonic() + _LOOK_SECONDS
 
     def _fetch(self, key: str) -> None:
         remote, stamp = self._remote, self._remote.stamp(key)

@@ -28,7 +28,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from smdebug_lite.core import environment
-from smdebug_lite.core.values import to_bytes
+from smdebug_lite.core.values import to_int
 from smdebug_lite.exceptions import SMDebugNotImplementedError, SMDebugRuntimeError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import process_birth
@@ -86,7 +86,7 @@ class Spool:
         os.makedirs(self.files.root, 0o700, exist_ok=True)
         os.makedirs(self.run.root, exist_ok=True)
         if setting := os.environ.get(environment.SPOOL_BYTES):
-            cap = to_bytes(environment.SPOOL_BYTES, setting, minimum=1 << 20)
+            cap = to_int(environment.SPOOL_BYTES, setting, minimum=1 << 20)
         else:
             free = shutil.disk_usage(self.files.root).free + self.size()
             cap = min(DEFAULT_CAP_BYTES, int(free * FREE_SHARE))

@@ -15,17 +15,18 @@ from smdebug_lite.storage.s3.upload import Step, Upload, taken
 from smdebug_lite.storage.s3.withholding import public_index
 from smdebug_lite.storage.store import LocalStore
 
-OnProgress = Callable[[int], None]
+# Hears how many bytes have been sent, and of about how many.
+OnProgress = Callable[[int, int], None]
 
 
 def sync_spool(spool: spools.Spool, batches: bool, on_progress: OnProgress) -> int:
     """Send what a spool holds. Returns the number of steps whose batches stay behind."""
-    address, uploader = spool.address, None
+    address, total, uploader = spool.address, spool.size(), None
     with spool.locked():
         if waiting := spool.run.exists(""):
             holder = spool.enter(spools.HOLDERS, os.getpid())
             uploader = start_uploader(spool)
-    if waiting and (problem := flush(spool, on_progress, holder)):
+    if waiting and (problem := flush(spool, lambda sent: on_progress(sent, total), holder)):
         if uploader is not None and not spool.has(spools.HOLDERS):
             uploader.terminate()
             uploader.wait()
@@ -53,13 +54,14 @@ def sync_spool(spool: spools.Spool, batches: bool, on_progress: OnProgress) -> i
     return 0
 
 
-def sync_folder(folder: str, address: str, batches: bool, on_progress: OnProgress) -> int:
+def sync_folder(local: LocalStore, address: str, batches: bool, on_progress: OnProgress) -> int:
     """Send a local run, but for the steps that are there. Returns as `sync_spool` does."""
-    local, remote, sent = LocalStore(folder), S3Store(address), [0]
+    remote, sent, total = S3Store(address), 0, sum(size for _, size in local.walk())
 
     def count(nbytes: int) -> None:
-        sent[0] += nbytes
-        on_progress(sent[0])
+        nonlocal sent
+        sent += nbytes
+        on_progress(sent, total)
 
     upload = Upload(local, remote, count)
     upload.batches = batches

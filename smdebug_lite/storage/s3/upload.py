@@ -33,6 +33,8 @@ _STEPS_AT_ONCE = 32
 _NEEDED_BY_STEPS = (layout.RUN_FILE, layout.COLLECTIONS, layout.SERIES)
 _CLOSING = (layout.SUMMARY, layout.ATTEMPTS)
 _TIMELINES = "framework"
+# The profiler's end markers, and the run's.
+_MARKERS = [f"{top}{layout.END_MARKER}" for top in ("framework/", "system/", "")]
 
 # A file's size and its time of change, in nanoseconds. A time of 0 marks a copy from S3.
 Version = tuple[int, int]
@@ -57,7 +59,7 @@ class Upload:
         local = self._local
         attempts = self._own_attempts()
         running = any(attempt.is_running() for attempt in attempts.values())
-        keys = [*self._keys(_CLOSING), *self._markers()]
+        keys = [*self._keys(_CLOSING), *_MARKERS]
         closing = {key: content for key in keys if (content := self._snapshot(key))}
         steps = self._new_steps()
         self._claim(attempts)
@@ -109,9 +111,9 @@ class Upload:
             self._claimed.add(key)
 
     def _remove_end(self) -> None:
-        if self._remote.exists(layout.END_MARKER):
+        for key in filter(self._remote.exists, _MARKERS):
             try:
-                self._remote.remove(layout.END_MARKER)
+                self._remote.remove(key)
             except Refused as error:
                 raise Refused(f"{error} Resuming a run takes s3:DeleteObject too.") from None
 
@@ -212,12 +214,6 @@ class Upload:
             keys += [top] if is_file else sorted(key for key, _ in local.walk(top))
         keys = [key for key in keys if not key.endswith(layout.GROWING) and key != layout.CLAIM]
         return [key for key in keys if not os.path.islink(local.path(key))]
-
-    def _markers(self) -> list[str]:
-        """The run's end marker, and the profiler's."""
-        return [f"{top}/{layout.END_MARKER}" for top in (_TIMELINES, "system")] + [
-            layout.END_MARKER
-        ]
 
     def _version(self, key: str) -> Version | None:
         """None for a file that is missing, or that came from S3."""

@@ -1,0 +1,48 @@
+"""Local folders to write into, for locations that may be in S3."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from smdebug_lite.storage.store import LocalStore, is_remote
+
+if TYPE_CHECKING:
+    from smdebug_lite.storage.s3.hold import Hold
+
+
+class Places:
+    """A folder stands for itself. An address gets a spool, which is kept until `release`."""
+
+    def __init__(self) -> None:
+        self._holds: list[Hold] = []
+
+    def folder(self, where: str, resume: bool = False) -> str:
+        """Where to write what belongs at a `store.location`."""
+        if not is_remote(where):
+            return where
+        hold = self._hold(where, resume)
+        return hold.folder + where.removeprefix(hold.address).replace("/", os.sep)
+
+    def store(self, where: str, resume: bool = False) -> LocalStore:
+        """The same for a run's own folder, as a store."""
+        return self._hold(where, resume).writer() if is_remote(where) else LocalStore(where)
+
+    def send_batches(self) -> None:
+        """Have captured batches uploaded too."""
+        for hold in self._holds:
+            hold.send_batches()
+
+    def release(self, wait: bool = True) -> None:
+        """Give the spools up. With `wait`, only once they are uploaded, or that has failed."""
+        while self._holds:
+            self._holds.pop().release(wait)
+
+    def _hold(self, address: str, resume: bool) -> Hold:
+        from smdebug_lite.storage.s3.hold import Hold
+
+        for hold in self._holds:
+            if f"{address}/".startswith(f"{hold.address}/"):
+                return hold
+        self._holds.append(Hold(address, resume))
+        return self._holds[-1]
