@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from smdebug_lite.cli import check, ls, rules, run, show, sync, timeline
+from smdebug_lite.cli import check, ls, rules, run, show, sync, timeline, verify
 from smdebug_lite.cli.output import echo_json, safe
 from smdebug_lite.core.version import VERSION
 from smdebug_lite.exceptions import SMDebugError
@@ -29,7 +29,16 @@ _AS_COMMANDS = {
 
 
 @click.group(
-    commands=[check.check, ls.ls, rules.rules, run.run, show.show, sync.sync, timeline.timeline],
+    commands=[
+        check.check,
+        ls.ls,
+        rules.rules,
+        run.run,
+        show.show,
+        sync.sync,
+        timeline.timeline,
+        verify.verify,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, message="%(prog)s %(version)s")

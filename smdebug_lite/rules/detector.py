@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.values import closest
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.rules.findings import Finding, Status, plain
@@ -166,7 +166,7 @@ class Detector:
 
 def matches(patterns: list[str] | None, name: str) -> bool:
     """Whether one of the patterns is found in the name."""
-    return any(re.search(pattern, name) for pattern in patterns or ())
+    return any(finder(pattern)(name) for pattern in patterns or ())
 
 
 def counted(number: int, noun: str) -> str:

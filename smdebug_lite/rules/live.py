@@ -10,22 +10,19 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from smdebug_lite.rules.actions import Dispatcher
 from smdebug_lite.rules.catalog import RuleSpec, actions_of, build
 from smdebug_lite.rules.findings import Finding, Status, by_weight, plain
 from smdebug_lite.rules.follower import follow
+from smdebug_lite.storage.children import start_python
 
 # After the job's end, a rule is given up once it has gone this long without finishing a step.
 PATIENCE_SECONDS = 600.0
-
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 class _Follower:
@@ -66,17 +63,10 @@ class _Follower:
             self._thread.join(5)
 
     def _listen(self, order: dict[str, Any]) -> None:
-        paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         try:
             with self._lock:
-                self._process = process = subprocess.Popen(
-                    [sys.executable, "-c", f"from {follow.__module__} import main; main()"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                    env={**os.environ, **_ONE_THREAD, "PYTHONPATH": os.pathsep.join(paths)},
-                    start_new_session=True,  # After Ctrl-C, the verdict is still wanted.
-                )
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": None}
+                self._process = process = start_python(follow.__module__, text=True, **pipes)
                 self._send(order)
                 if self._job_is_gone.is_set():
                     self._send("end")

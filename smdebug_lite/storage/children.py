@@ -16,13 +16,16 @@ _PROGRAM = (
 )
 
 
-def start_python(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
-    """Call `module.main(*arguments)` in a session of its own. Streams not named are closed."""
+def start_python(module: str, *arguments: str, **options: Any) -> subprocess.Popen[Any]:
+    """Call `module.main(*arguments)` in a session of its own, which Ctrl-C does not reach.
+
+    `options` are Popen's. Streams that they do not name are closed.
+    """
     closed = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     program = _PROGRAM.format(module=module)
     return subprocess.Popen(
         [sys.executable, "-c", program, str(Path(__file__).parents[2]), *arguments],
         env={**os.environ, **_ONE_THREAD},
         start_new_session=True,
-        **(closed | streams),
+        **(closed | options),
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection_manager import CollectionManager
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys, as_mode
+from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.values import to_float, to_int, to_patterns
 from smdebug_lite.exceptions import (
@@ -143,7 +143,7 @@ class FileReader:
         patterns = to_patterns("regex_list", regex_list) or [""]
 
         def match(event: Any, value: Any) -> dict[str, Any] | None:
-            if value.HasField("histo") or not any(re.search(p, value.tag) for p in patterns):
+            if value.HasField("histo") or not any(finder(p)(value.tag) for p in patterns):
                 return None
             is_tensor = value.HasField("tensor")
             return {

@@ -17,6 +17,7 @@ from smdebug_lite.core.records import Copy, Deferred, Keep, Scalar, StepId, as_a
 from smdebug_lite.core.reductions import reduce_array, reduction_name
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import Attempt
+from smdebug_lite.storage.cap import RunCap
 from smdebug_lite.storage.collections_file import CollectionsFile
 from smdebug_lite.storage.events import DTYPE_CODES, TensorEncoder
 from smdebug_lite.storage.exports import Exports
@@ -44,6 +45,8 @@ class RunWriter:
     ) -> None:
         self.steps_written = 0
         self.scalars_written = 0
+        self.cap: RunCap | None = None
+        self._num_workers = 1
         self.also_flush: list[Callable[[], None]] = []
         self._store, self._attempt, self._exports, self._faults = store, attempt, exports, faults
         self._on_progress = on_progress
@@ -118,12 +121,15 @@ class RunWriter:
             if encoded := file.publish():
                 self.steps_written += not file.index.mirrors_only
                 self._summary.add(file.index, encoded)
+                if self.cap:
+                    self.cap.add(file.index, file.nbytes + len(encoded), self._num_workers)
         except OSError as error:
             self._give_up(file, error)
 
     def set_collections(self, collections: dict[str, Any]) -> None:
         """Take the collections file's content, to which the names seen so far are added."""
         self._collections.set_content(collections)
+        self._num_workers = collections["_meta"]["num_workers"]
         self._plain.clear()
         self._collections.flush()
 
@@ -140,7 +146,7 @@ class RunWriter:
     def close(self, num_workers: int) -> None:
         """Write what is left, and then that the run has ended."""
         self._flush_buffers()
-        self._summary.close(self._series.names)
+        self._summary.close(self._series.names, whole=self.cap is None)
         self._attempt.faults = dict(self._faults.counts)
         end_attempt(self._store, self._attempt, num_workers)
 
@@ -186,6 +192,8 @@ class RunWriter:
         self._exports.flush()
         for flush in self.also_flush:
             flush()
+        if self.cap:
+            self.cap.trim()
 
     def _flush_series(self) -> None:
         pending = self._series.pending

@@ -50,6 +50,11 @@ class StepFile:
         self._size = 0  # Of the file and the buffer together.
         self._written = 0
 
+    @property
+    def nbytes(self) -> int:
+        """The event file's length so far."""
+        return self._size
+
     def add_bytes(self, name: str, code: int, shape: tuple[int, ...], content: bytes) -> None:
         """Add a small tensor from its bytes and dtype number."""
         self.index.records[name] = self._add_record(self._encoder.small(name, code, shape, content))

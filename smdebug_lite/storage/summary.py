@@ -58,7 +58,6 @@ class SummaryWriter:
     """Never raises: after a failure, or at a reader's limits, it just stops."""
 
     def __init__(self, store: LocalStore, attempt: int, worker: str) -> None:
-        self.whole = True  # False once a step that it lists is gone.
         self._store, self._key = store, layout.summary_file(attempt, worker)
         self._numbers: dict[bytes, int] = {}
         self._listed = self._steps = self._written = self._inflated = self._held = 0
@@ -84,9 +83,9 @@ class SummaryWriter:
         if self._steps % _RECORD_STEPS == 0 or self._held >= _RECORD_BYTES:
             self._write({})
 
-    def close(self, series: Iterable[str]) -> None:
-        """Write what is left, with the names of the attempt's series."""
-        self._write({"closed": self.whole, "series": sorted(series)})
+    def close(self, series: Iterable[str], whole: bool) -> None:
+        """Write what is left, with the series' names. `whole` says that nothing gets deleted."""
+        self._write({"closed": whole, "series": sorted(series)})
 
     def _number(self, index: StepIndex, data: bytes) -> int:
         digest = hashlib.sha256(split_index(data)[1] + repr(index.mirrors).encode()).digest()

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from google_crc32c import extend
@@ -27,6 +27,8 @@ SEAL_TAG = b"\xfd\x07"  # Field 127, fixed32.
 SEAL_BYTES = 6
 _SEAL_XOR = 0xF204669E
 
+_TURN_BYTES = 1 << 20
+
 _HEADER = struct.Struct("<QI")
 _U32 = struct.Struct("<I")
 _TWO_U32 = struct.Struct("<II")
@@ -34,7 +36,10 @@ _TWO_U32 = struct.Struct("<II")
 
 def masked_crc(data: bytes | np.ndarray) -> int:
     """The checksum as TFRecord stores it."""
-    crc = extend(0, data)
+    return _masked(extend(0, data))
+
+
+def _masked(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -91,3 +96,35 @@ def read_records(file: BinaryIO) -> Iterator[bytes]:
         file.seek(position)
         yield file.read(size)
         position += size
+
+
+class Scan(NamedTuple):
+    """The offset and length of each good record, the first fault, and whether the end is torn."""
+
+    good: set[tuple[int, int]]
+    problem: str
+    cut_off: bool
+
+
+def scan(file: BinaryIO, sealed: bool) -> Scan:
+    """Check every record in little memory. Unless `sealed`, smdebug's footer passes as well."""
+    good, problem, position = set(), "", 0
+    while head := file.read(HEADER_BYTES):
+        try:
+            length = left = payload_length(head)
+        except struct.error:
+            return Scan(good, problem, True)
+        except DamagedRecord as error:  # Where the next record begins is unknown.
+            return Scan(good, problem or f"at byte {position}, {error}", False)
+        crc = 0
+        while left and (turn := file.read(min(left, _TURN_BYTES))):
+            crc, left = extend(crc, turn), left - len(turn)
+        if len(footer := file.read(FOOTER_BYTES)) < FOOTER_BYTES:
+            return Scan(good, problem, True)
+        size = HEADER_BYTES + length + FOOTER_BYTES
+        if _U32.unpack(footer)[0] in (_masked(crc), None if sealed else SMDEBUG_FOOTER):
+            good.add((position, size))
+        else:
+            problem = problem or f"the record at byte {position} fails its checksum"
+        position += size
+    return Scan(good, problem, False)

@@ -113,7 +113,7 @@ class StepTable:
         # From step to step most files differ in their head alone, and the rest is parsed once.
         head, payload = split_index(data)
         index = StepIndex.decode(head, step)
-        if _is_copy(index, worker):
+        if is_copy(index, worker):
             return False
         if index.mirrors_only:
             return True
@@ -193,7 +193,7 @@ def with_worker(by_worker: dict[str, Any], worker: str, value: Any) -> dict[str,
     return by_worker if in_order else dict(sorted(by_worker.items()))
 
 
-def _is_copy(index: StepIndex, worker: str) -> bool:
+def is_copy(index: StepIndex, worker: str) -> bool:
     """Whether `worker` is its true worker's name with something added, as in "worker_0 (1)"."""
     before, _, after = layout.event_file(index.at.step, "|").partition("|")
     owner = (index.event_file or "").removeprefix(before).removesuffix(after)
