@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.harness import Settings, estimate, interleave, ratio, report, timed
 from benchmarks.rules import read_all
 from smdebug_lite import modes
+from smdebug_lite.core.collection_manager import CollectionManager
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.vitals import (
     ACTIVATIONS,
@@ -22,6 +23,8 @@ from smdebug_lite.core.vitals import (
     ParameterVitals,
 )
 from smdebug_lite.diff import diff as compare
+from smdebug_lite.storage.attempts import Attempt
+from smdebug_lite.storage.layout import collections_file
 from smdebug_lite.storage.run_folder import begin_attempt, end_attempt
 from smdebug_lite.storage.step_file import StepFile
 from smdebug_lite.storage.store import LocalStore
@@ -31,8 +34,13 @@ from smdebug_lite.trials import create_trial
 _LAYERS = 8
 
 
+def _finish(store: LocalStore, attempt: Attempt) -> None:
+    store.put(collections_file("worker_0"), CollectionManager().to_json().encode())
+    end_attempt(store, attempt, 1)
+
+
 def _write_tensors(folder: str, steps: int, size: int, error: float = 0, start: int = 0) -> int:
-    """Weights, outputs and gradients, with a relative `error` from step `start`. Gives the bytes."""
+    """Weights, outputs and gradients, off by `error` from step `start`. Returns their bytes."""
     store, noise = (
         LocalStore(folder),
         np.random.default_rng(0).standard_normal(2 * size, np.float32),
@@ -46,7 +54,7 @@ def _write_tensors(folder: str, steps: int, size: int, error: float = 0, start: 
             value = noise[(7 * step + number) % size :][:size]
             file.add(name, value * np.float32(1 + error * (step >= start)))
         file.publish()
-    end_attempt(store, attempt, 1)
+    _finish(store, attempt)
     return steps * len(names) * size * 4
 
 
@@ -68,7 +76,7 @@ def _write_vitals(folder: str, steps: int, layers: int, spacing: int) -> None:
         rows["global_step"] = rows["step"] = at
         rows["values"].T[...] = 1 + np.sin(at) / 2
         writer.write({layout: rows})
-    end_attempt(store, attempt, 1)
+    _finish(store, attempt)
 
 
 def _expect(alike: bool, a: str, b: str, everything: bool = False) -> None:

@@ -92,7 +92,7 @@ def _echo_verdict(found: Comparison) -> None:
         lines = [f"{gap}{limits}", agreed if found.last_agreed else nothing, found.meaning]
     else:
         counts = ", ".join(f"{stage} {count:,}" for stage, count in found.values_compared.items())
-        inexact = found.first_inexact and f"First to differ at all: {found.first_inexact}."
+        inexact = f"First to differ at all: {found.first_inexact}." if found.first_inexact else None
         lines = [
             f"Compared: {counts}; last on {found.last_agreed and found.last_agreed.when}.",
             inexact,

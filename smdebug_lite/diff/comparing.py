@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 
@@ -51,7 +50,7 @@ def diff(
         raise SMDebugTypeError(
             f"rename must map names to names, as in {{'fc1': 'encoder.0'}}, not {rename!r:.80}."
         )
-    ignored = [re.compile(pattern) for pattern in to_patterns("ignore", ignore)]
+    ignored = to_patterns("ignore", ignore)
     paths = [run.path if isinstance(run, Trial) else run for run in (a, b)]
     one, other = Side("A", paths[0], ignored), Side("B", paths[1], ignored)
     on_steps = pair_steps(one, other)
@@ -159,7 +158,7 @@ def _steps_with(side: Side, names: Iterable[str]) -> set[int]:
     keys = {
         key
         for key, step in side.saved_steps.items()
-        if any(not wanted.isdisjoint(p.names.tensors) for p in side.source.parts(step).values())
+        if any(not wanted.isdisjoint(p.names.tensors) for p in side.parts(step).values())
     }
     for name in wanted & side.run.scalars.keys():
         keys.update(side.series(name, None).keys.tolist())

@@ -12,26 +12,28 @@ import numpy as np
 
 from smdebug_lite.core.collection import Collection
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.core.vitals import PARAMETERS, STEPS
+from smdebug_lite.core.vitals import PARAMETERS, STEPS, StepVitals
 from smdebug_lite.diff.order import is_learning_rate
 from smdebug_lite.diff.results import Contrast
 from smdebug_lite.diff.sides import Side
 from smdebug_lite.diff.values import same_shape, told_apart
 from smdebug_lite.diff.walk import Walk
+from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE
 from smdebug_lite.rules.profiles import Spans, step_mode, step_of
 
-_PHASES = ("step", "data", "forward", "backward", "optimizer", "inference", "other", "recorder")
+_PHASES = [f.removesuffix("_seconds") for f in StepVitals._fields if f.endswith("_seconds")]
 _SPAN_PHASES = {
     "DataLoaderIter": "data",
     "DataIterator": "data",
     "Forward": "forward",
     "Backward": "backward",
     "Optimizer": "optimizer",
+    COMMUNICATION_PHASE: "communication",
 }
 _MAX_SPANS = 20_000
-# Records of equal tensors differ by this much at most: in their seal, and their numbers' widths.
-_SLACK_BYTES = 12
-_MAX_SHAPES_READ = 20
+# How much the records of equal tensors may differ in length; the second if only one has a seal.
+_SLACK_BYTES = (2, 14)
+_MAX_LOOKS = 20
 
 
 def shapes(walk: Walk) -> list[Contrast]:
@@ -46,15 +48,12 @@ def shapes(walk: Walk) -> list[Contrast]:
     for pair in walk.pairs_of_step(walk.first_pair) if walk.first_pair else ():
         if pair.a.name in found or pair.a.name in walk.unreadable:
             continue
-        sizes = pair.a.bytes_of_content(), pair.b.bytes_of_content()
-        if sizes[0] is not None and sizes[1] is not None:
-            slack = _SLACK_BYTES * (pair.a.part.sealed != pair.b.part.sealed)
-            alone = len(walk.a.run.workers()) == len(walk.b.run.workers())
-            if abs(sizes[0] - sizes[1]) <= slack + 2 or looks == _MAX_SHAPES_READ or not alone:
+        if not (pair.a.lists_shape and pair.b.lists_shape):
+            of_a, of_b = pair.a.bytes_of_content(), pair.b.bytes_of_content()
+            slack = _SLACK_BYTES[pair.a.part.sealed != pair.b.part.sealed]
+            if of_a is None or of_b is None or abs(of_a - of_b) <= slack or looks == _MAX_LOOKS:
                 continue
             looks += 1
-        elif not (pair.a.name in pair.a.part.shapes and pair.b.name in pair.b.part.shapes):
-            continue
         a, b = pair.a.shape(), pair.b.shape()
         if a is not None and b is not None and not same_shape(a, b):
             found[pair.a.name] = Contrast(pair.a.name, a, b)
@@ -175,7 +174,7 @@ def _saving(collection: Collection, modes: list[ModeKeys]) -> dict[str, str]:
 
 def _seconds_in_vitals(side: Side) -> dict[str, float]:
     vitals = side.vitals(STEPS)
-    columns = {phase: vitals[f"{phase}_seconds"] for phase in _PHASES}
+    columns = {p: vitals[f"{p}_seconds"] for p in _PHASES if f"{p}_seconds" in vitals.columns}
     measured = {phase: column[np.isfinite(column)] for phase, column in columns.items()}
     return {phase: float(np.median(column)) for phase, column in measured.items() if len(column)}
 

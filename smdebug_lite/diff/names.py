@@ -77,8 +77,9 @@ class Pairing:
         shared = set().union(*groups[0].values()) & set().union(*groups[1].values())
         kinds = [{k: frozenset(v & shared) for k, v in g.items() if v & shared} for g in groups]
         olds, news = map(list, kinds)
-        matcher = SequenceMatcher(None, *(list(kind.values()) for kind in kinds), autojunk=False)
-        pairs = {}
+        of_a, of_b = (list(kind.values()) for kind in kinds)
+        matcher = SequenceMatcher(None, of_a, of_b, autojunk=False)
+        pairs: dict[str, str] = {}
         for i, j, count in matcher.get_matching_blocks():
             pairs.update(zip(olds[i : i + count], news[j : j + count], strict=True))
         settled = {self._a.parse(name).layer for name in self._paired()[0]}

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -81,6 +82,7 @@ def parse(name: str, roots: Iterable[str] = ()) -> Parsed:
     return Parsed(before, name[len(before) :], "")
 
 
+@lru_cache(maxsize=1 << 14)
 def is_learning_rate(name: str) -> bool:
     """Whether the name says so."""
     return bool(_RATE.search(name))

@@ -126,5 +126,4 @@ class Comparison:
         return plain(content)
 
     def __str__(self) -> str:
-        lines = [self.headline(), self.first and str(self.first.gap), self.meaning]
-        return "\n".join(filter(None, lines))
+        return self.headline() + (f"\n{self.first.gap}\n{self.meaning}" if self.first else "")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS, STEPS
 from smdebug_lite.diff import order
 from smdebug_lite.diff.order import GRADIENT, Stage
@@ -44,7 +45,7 @@ def mode_and_step(key: int) -> tuple[str, int]:
 class Side:
     """Tensors, scalars and vitals whose names match `ignored` are not there."""
 
-    def __init__(self, label: str, path: str | os.PathLike[str], ignored: list[re.Pattern[str]]):
+    def __init__(self, label: str, path: str | os.PathLike[str], ignored: list[str]):
         self.label = label
         self.source = source = Source(path)
         source.require_data()
@@ -52,7 +53,7 @@ class Side:
         self.run = source.run
         self.attempts = source.attempts()
         self.resumptions = max((attempt.number for attempt in self.attempts), default=0)
-        self._ignored = ignored
+        self._ignored = list(map(finder, ignored))
         self._by_global_step = False
         self._unset_mode = GLOBAL
         self._stages: dict[str, Stage] = {}
@@ -64,7 +65,7 @@ class Side:
 
     def wants(self, name: str) -> bool:
         """Whether a name is to be compared."""
-        return not any(pattern.search(name) for pattern in self._ignored)
+        return not any(find(name) for find in self._ignored)
 
     @cached_property
     def roots(self) -> list[str]:
@@ -110,7 +111,7 @@ class Side:
 
     def names_in_order(self) -> list[str]:
         """All its tensors, each where it first comes in a step, and then its scalars."""
-        steps = map(self.source.parts, self.source.steps_after(-1))
+        steps = map(self.parts, self.source.steps_after(-1))
         listings = {part.names: part for parts in steps for part in parts.values()}
         names = dict(entry for part in listings.values() for entry in self.in_order(part))
         return [*names, *sorted(self.names - names.keys())]
@@ -174,15 +175,19 @@ class Side:
             keys = self.key(mode.astype(np.int64), mode_step, step)
             return Rows(keys[kept], step[kept], values[kept])
         found = []
-        for key, step in self.saved_steps.items():
-            if self.part_with(name, step, worker, raw=True):
-                value = self.source.trial.tensor(name).value(step, worker=worker)
-                found += [(key, step, value.reshape(-1)[0])] if value.size == 1 else []
+        for key, saved in self.saved_steps.items():
+            if self.part_with(name, saved, worker, raw=True):
+                value = self.source.trial.tensor(name).value(saved, worker=worker)
+                found += [(key, saved, value.reshape(-1)[0])] if value.size == 1 else []
         return Rows(*(np.array([row[n] for row in found], kind) for n, kind in _ROW_TYPES))
+
+    def parts(self, step: int) -> dict[str, Part]:
+        """Each worker's part of a saved step."""
+        return self.run.table.parts[step]
 
     def part_with(self, name: str, step: int, worker: str | None, raw: bool = False) -> Part | None:
         """The part of a step that lists a tensor: that worker's, or else the first's."""
-        parts = self.source.parts(step)
+        parts = self.parts(step)
         chosen: Iterable[Part | None] = (parts.get(worker),) if worker else parts.values()
         part = next((part for part in chosen if part and name in part.names.tensors), None)
         return part if part and (not raw or part.has_value(name)) else None

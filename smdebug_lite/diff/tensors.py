@@ -37,7 +37,12 @@ class Half(NamedTuple):
     @property
     def tensor(self) -> Tensor:
         """Its reader."""
-        return self.side.source.trial.tensor(self.name)
+        return Tensor(self.name, self.side.run)
+
+    @property
+    def lists_shape(self) -> bool:
+        """Whether the index has its shape."""
+        return self.name in self.part.shapes or self.name in self.part.shards
 
     def value(self) -> np.ndarray | None:
         """Its value, if that was saved."""
@@ -47,7 +52,7 @@ class Half(NamedTuple):
 
     def shape(self) -> tuple[int, ...] | None:
         """Its shape, if that or its value was saved."""
-        if self.name not in self.part.shapes and not self.part.has_value(self.name):
+        if not (self.lists_shape or self.part.has_value(self.name)):
             return None
         return self.tensor.shape(self.part.at.step, worker=self.worker)
 
@@ -64,10 +69,10 @@ class Half(NamedTuple):
         return _OF_TORCH if is_torch else _OF_TENSORFLOW
 
     def bytes_of_content(self) -> int | None:
-        """About how large its value is, by the index alone."""
-        if (place := self.part.names.records.get(self.name)) is None:
+        """About how large its value is, by the index alone; None unless all of it is in `part`."""
+        if self.name in self.part.shards or not self.part.has_value(self.name):
             return None
-        return self.part.extents[place + 1] - len(self.name.encode(errors="replace"))
+        return self.part.bytes_of(self.name) - len(self.name.encode(errors="replace"))
 
 
 class Pair(NamedTuple):
@@ -97,7 +102,7 @@ def pairs_of_step(
     a: Side, b: Side, pairing: Pairing, workers: list[str | None], step: int, key: int
 ) -> Iterator[Pair]:
     """The pairs of one of A's global steps. Scalars are left to their tracks."""
-    listings = {part.names: part for part in a.source.parts(step).values()}
+    listings = {part.names: part for part in a.parts(step).values()}
     ordered: dict[str, Stage] = {}
     for part in listings.values():
         ordered.update(a.in_order(part))
@@ -114,7 +119,7 @@ def pairs_of_step(
             if not (own and theirs):
                 continue
             # Two runs need not cut a tensor in the same places.
-            sharded = name in getattr(own, "shards", ()) or other in getattr(theirs, "shards", ())
+            sharded = name in own.shards or other in theirs.shards
             worker, rank = None if sharded else worker, rank + 1
             halves = Half(a, name, own, worker), Half(b, other, theirs, worker)
             yield Pair((step, stage, rank), key, *halves)
@@ -122,7 +127,7 @@ def pairs_of_step(
                 break
 
 
-def examine(pair: Pair, tolerance: Tolerance) -> Outcome | None:
+def examine(pair: Pair, tolerance: Tolerance, in_full: bool) -> Outcome | None:
     """Read a pair and compare it. None if the two were not saved in any comparable form."""
     a, b = pair.a.value(), pair.b.value()
     if a is not None and b is not None:
@@ -131,7 +136,7 @@ def examine(pair: Pair, tolerance: Tolerance) -> Outcome | None:
         if values.are_equal(a, b):
             return Outcome(dtypes=dtypes)
         scale = 0.0 if is_learning_rate(pair.a.name) else None
-        return Outcome(values.compare(a, b, tolerance, scale), False, None, dtypes)
+        return Outcome(values.compare(a, b, tolerance, scale, None, in_full), False, None, dtypes)
     shape_a, shape_b = (h.shape() if v is None else v.shape for h, v in ((pair.a, a), (pair.b, b)))
     if shape_a is not None and shape_b is not None and not values.same_shape(shape_a, shape_b):
         return Outcome(Gap(shape_a, shape_b), False)

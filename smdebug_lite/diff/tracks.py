@@ -121,7 +121,7 @@ class Tracks:
         join: _Join,
         both: tuple[np.ndarray, np.ndarray],
         scale: Any = 0.0,
-        kept: np.ndarray | None = None,
+        kept: Any = None,
         kind: str = "vital",
     ) -> Track:
         self._rank += 1
@@ -216,6 +216,8 @@ class Tracks:
                     kept = present & np.where(kept, unclipped, np.isnan(both).sum(0) == 1)
                 if figure == "update_ratio":  # A ratio to weights that are all but zero is noise.
                     kept &= norms_a[:, i] > LEAST_SCALE
+                    # It is estimated from a sample, which depends on how the parameter is cut.
+                    kept &= a.shards.get(names[0]) == b.shards.get(names[1])
                 track = self._track(stage, names, figure, join, both, scale, kept)
                 if figure != "trainable" or len(track.inexact()):
                     yield track

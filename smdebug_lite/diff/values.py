@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,8 +21,10 @@ LEAST_SCALE = 1e-3
 # From here on a value is taken for a mask's, which says nothing of the others' size.
 _MASKED = 1e4
 
-_CHUNK = 1 << 16
-_SAMPLE = 4096
+_FLOAT32 = struct.Struct("<f")
+_PRECISIONS = {"e": "float16", "f": "float32", "F": "float32", "d": "float64", "D": "float64"}
+_FIRST_CHUNK, _CHUNK = 1 << 12, 1 << 16
+_SAMPLE = 1024
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,8 @@ def same_shape(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
 
 def precision_of(*arrays: np.ndarray) -> str | None:
     """The coarsest floating-point type among the arrays', if any."""
-    kinds = [np.finfo(x.dtype).dtype.name for x in arrays if x.dtype.kind in "fc"]
-    kinds += ["bfloat16" for x in arrays if x.dtype == np.float32 and _was_bfloat16(x)]
+    kinds = [_PRECISIONS[x.dtype.char] for x in arrays if x.dtype.char in _PRECISIONS]
+    kinds += ["bfloat16" for x in arrays if x.dtype.char == "f" and _was_bfloat16(x)]
     return max(kinds, key=RTOL.__getitem__, default=None)
 
 
@@ -122,8 +125,8 @@ def scale_of(*arrays: np.ndarray) -> float:
     scales = []
     for array in arrays:
         sizes = np.abs(_wide(_sample(array)))
-        sizes = sizes[(sizes > 0) & (sizes < _MASKED)]
-        scales.append(float(sizes.mean()) if sizes.size else 0.0)
+        sizes = sizes[sizes < _MASKED]
+        scales.append(float(sizes.sum()) / max(int(np.count_nonzero(sizes)), 1))
     return min(scales)
 
 
@@ -146,7 +149,12 @@ def are_equal(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether two arrays are the same, in shape and in every element."""
     if not same_shape(a.shape, b.shape) or _is_text(a) != _is_text(b):
         return False
-    return not any(unequal(x, y).any() for _, x, y in _chunks(a, b))
+    for _, x, y in _chunks(a, b):
+        if (differing := x != y).any():
+            first = differing.argmax()
+            if x[first] == x[first] or unequal(x, y).any():
+                return False
+    return True
 
 
 def compare(
@@ -155,35 +163,47 @@ def compare(
     tolerance: Tolerance,
     scale: float | None = None,
     precision: str | None = None,
+    in_full: bool = True,
 ) -> Gap | None:
-    """How two arrays differ; None if they agree. `scale` and `precision` default to their own."""
+    """How two arrays differ; None if they agree. `scale` and `precision` default to their own.
+
+    Unless `in_full`, the gap only says that they do.
+    """
     if not same_shape(a.shape, b.shape):
         return Gap(a.shape, b.shape)
+    limits = None
     if _is_text(a) or _is_text(b):
-        return _measure(a.astype(object), b.astype(object), None)
-    if (precision := precision or precision_of(a, b)) is None:
-        return _measure(a, b, None)
-    scale = max(scale_of(a, b), LEAST_SCALE) if scale is None else scale
-    return _measure(a, b, tolerance.limits(precision, scale))
+        a, b = a.astype(object), b.astype(object)
+    elif precision := precision or precision_of(a, b):
+        scale = max(scale_of(a, b), LEAST_SCALE) if scale is None else scale
+        limits = tolerance.limits(precision, scale)
+    if in_full:
+        return _measure(a, b, limits)
+    return next((Gap(a.shape, b.shape, len(p), a.size) for p, _, _ in _beyond(a, b, limits)), None)
 
 
-def _measure(a: np.ndarray, b: np.ndarray, limits: tuple[float, float] | None) -> Gap | None:
-    """Without `limits`, elements must be equal."""
-    count, worst, largest = 0, 0, -1.0
+def _beyond(
+    a: np.ndarray, b: np.ndarray, limits: tuple[float, float] | None
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Chunk by chunk, the places and values that differ. Without `limits`, all must be equal."""
     for start, x, y in _chunks(a, b):
         if limits and _surely_close(x, y, limits[1]):
             continue
-        places = np.flatnonzero(beyond(x, y, *limits) if limits else x != y)
-        if not places.size:
-            continue
+        if (places := np.flatnonzero(beyond(x, y, *limits) if limits else x != y)).size:
+            yield start + places, x[places], y[places]
+
+
+def _measure(a: np.ndarray, b: np.ndarray, limits: tuple[float, float] | None) -> Gap | None:
+    count, worst, largest = 0, 0, -1.0
+    for places, x, y in _beyond(a, b, limits):
         count += places.size
         distances = np.zeros(1)
         if not _is_text(a):
             with np.errstate(all="ignore"):
-                distances = np.abs(_wide(x[places]) - _wide(y[places]))
+                distances = np.abs(_wide(x) - _wide(y))
             distances[np.isnan(distances)] = math.inf
         if distances.max() > largest:
-            worst, largest = start + int(places[distances.argmax()]), float(distances.max())
+            worst, largest = int(places[distances.argmax()]), float(distances.max())
     if not count:
         return None
     index = tuple(map(int, np.unravel_index(worst, a.shape))) if a.ndim else ()
@@ -220,7 +240,10 @@ def _overall(a: np.ndarray, b: np.ndarray) -> tuple[float | None, float | None]:
 
 def _chunks(a: np.ndarray, b: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     a, b = a.reshape(-1), b.reshape(-1)
-    return ((n, a[n : n + _CHUNK], b[n : n + _CHUNK]) for n in range(0, a.size, _CHUNK))
+    start, length = 0, _FIRST_CHUNK  # Most differences show at once.
+    while start < a.size:
+        yield start, a[start : start + length], b[start : start + length]
+        start, length = start + length, _CHUNK
 
 
 def _sample(array: np.ndarray) -> np.ndarray:
@@ -237,6 +260,8 @@ def _is_text(array: np.ndarray) -> bool:
 
 def _was_bfloat16(array: np.ndarray) -> bool:
     """It is stored as float32. Whole numbers and fractions such as 0.25 prove nothing."""
+    if not array.size or _FLOAT32.pack(array.item(array.size // 2))[:2] != b"\0\0":
+        return False
     sample = np.ascontiguousarray(_sample(array))
     bits = sample.view(np.uint32)
     if (bits & 0xFFFF).any():

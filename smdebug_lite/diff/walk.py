@@ -66,10 +66,10 @@ class Walk:
         """All pairs of this one's step."""
         return self._pairs_at(pair.position[0], pair.key)
 
-    def examine(self, pair: Pair) -> Outcome | None:
+    def examine(self, pair: Pair, in_full: bool = True) -> Outcome | None:
         """Compare a pair, unless some worker's shard of it is missing."""
         try:
-            return tensors.examine(pair, self.tolerance)
+            return tensors.examine(pair, self.tolerance, in_full)
         except TensorUnavailableForStep as error:
             self.unreadable.setdefault(pair.a.name, str(error))
             return None
@@ -96,7 +96,7 @@ class Walk:
             early = self.first is None or pair.position < self.first
             if not (early or to_the_end):
                 break
-            if (outcome := self.examine(pair)) is None:
+            if (outcome := self.examine(pair, name not in self._found)) is None:
                 continue
             self.counts[stage] += 1
             compared[name] += 1
@@ -104,8 +104,10 @@ class Walk:
             if outcome.dtypes:
                 self.dtypes[pair.a.name] = Contrast(pair.a.name, *outcome.dtypes)
             if outcome.gap:
-                first = Difference(pair.place(outcome.figure), outcome.gap)
-                difference = self._found.setdefault(name, (pair.position, first))[1]
+                if name not in self._found:
+                    place = pair.place(outcome.figure)
+                    self._found[name] = pair.position, Difference(place, outcome.gap)
+                difference = self._found[name][1]
                 difference.steps_differing = (difference.steps_differing or 0) + 1
                 if early:
                     self.first, self.first_pair = pair.position, pair
@@ -114,8 +116,8 @@ class Walk:
                 if not outcome.equal and not self.first_inexact:
                     self.first_inexact = pair.position, pair.place(outcome.figure)
         self.agreed = {stage: (pair.position, pair.place()) for stage, pair in agreed.items()}
-        for name in compared.keys() & self._found.keys():
-            self._found[name][1].steps_compared = compared[name]
+        for key in compared.keys() & self._found.keys():
+            self._found[key][1].steps_compared = compared[key]
 
     def _take_in_tracks(self, end: Position | None) -> None:
         """Count their rows up to `end`, and note those that came before the first difference."""

@@ -18,6 +18,8 @@ from smdebug_lite.trials import create_trial
 from tests.diagnosis.runs import Run
 from tests.diff.written import f32, where, write
 from tests.trials.runs import Worker
+from tests.trials.test_shards import shards_of
+from tests.trials.test_shards import write as write_shards
 
 IN_ORDER = [
     "Net_a.weight",
@@ -196,6 +198,26 @@ def test_with_other_workers_their_shares_of_the_batch_are_left_out(tmp_path):
     assert ("workers", 1, 2) in found.settings and "left out" in found.notes[0]
     with pytest.raises(NothingToCompare, match="only weights and gradients compare"):
         diff(a, b, ignore="weight")
+
+
+@pytest.mark.parametrize("cuts", [[2], [0, 3], [5]])
+@pytest.mark.parametrize("reductions", [(), (("l2", False), ("max", False))])
+def test_a_sharded_run_compares_as_a_whole(tmp_path, cuts, reductions):
+    whole = np.random.default_rng(0).standard_normal((5, 3), np.float32)
+    changed = whole.copy()
+    changed[4, 1] = 9
+    for name, value, own in (
+        ("same", whole, cuts),
+        ("cut", whole, [1] * len(cuts)),
+        ("changed", changed, cuts),
+    ):
+        for worker in write_shards(tmp_path / name, value, shards_of((5, 3), own, []), reductions):
+            worker.close()
+    alone = write(tmp_path / "alone", [{"weight": whole}])
+    assert diff(alone, tmp_path / "same").alike and diff(tmp_path / "same", tmp_path / "cut").alike
+    for run in (alone, tmp_path / "cut"):
+        gap = diff(tmp_path / "changed", run).first.gap
+        assert reductions or (gap.index, gap.size) == ((4, 1), 15)
 
 
 def watched(folder, rows, norms=np.nan, seconds=1e-3):
