@@ -65,7 +65,9 @@ class Follower:
     def _look(self, tell: Callable[[Report], None]) -> None:
         self._engine.advance()
         before, self._seen = self._seen, (len(self._source.trial.vitals()), self._incident_files())
-        if self._seen == before and not self._detectors:
+        # Among several workers, one's silence may be the news.
+        alone = len(self._source.trial._run.vitals.workers()) < 2
+        if self._seen == before and alone and not self._detectors:
             return
         findings = self._findings(ended=False)
         tell(self._report(findings, final=False))

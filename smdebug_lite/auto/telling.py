@@ -42,7 +42,8 @@ class Teller:
             self._covered.update(f["rule"] for f in (finding, *finding["consequences"]))
         for finding in new:
             lines = [_headline(finding), finding["message"]]
-            if folded := ", ".join(f["rule"] for f in finding["consequences"]):
+            rules = dict.fromkeys(f["rule"] for f in finding["consequences"])
+            if folded := ", ".join(rule for rule in rules if rule != finding["rule"]):
                 lines.append(f"This also explains: {folded}.")
             if finding["advice"]:
                 lines.append(f"Try: {finding['advice']}")

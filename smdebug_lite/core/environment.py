@@ -49,6 +49,7 @@ RUN_ORDER = "SMDEBUG_RUN"
 
 # Set by torchrun and similar launchers; read before torch.distributed is initialised.
 RANK = "RANK"
+LOCAL_RANK = "LOCAL_RANK"
 WORLD_SIZE = "WORLD_SIZE"
 
 # Set by torchrun. They tell a job's own workers and restarts from another job.

@@ -56,6 +56,7 @@ class Attempt:
     job: str = ""
     launcher: str = ""
     restart: int = 0
+    signal: str = ""  # "SIGTERM" if that is known to have ended it. A reader fills this in.
 
     def is_running(self) -> bool | None:
         """Whether its process is still recording; None if that is on another machine."""
@@ -73,13 +74,22 @@ class Attempt:
         return json.dumps(content, indent=1).encode()
 
 
+def sigterm_file(attempt_file: str) -> str:
+    """Where a watched rank's stack is written as SIGTERM ends it."""
+    return attempt_file.removesuffix(".json") + ".sigterm"
+
+
 def read_attempt(store: LocalStore, key: str) -> Attempt | None:
     """The attempt in one file; None if that is missing or unreadable."""
     try:
         content = json.loads(store.read(key))
-        return Attempt(**{f.name: content[f.name] for f in fields(Attempt) if f.name in content})
+        attempt = Attempt(**{f.name: content[f.name] for f in fields(Attempt) if f.name in content})
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return None
+    with contextlib.suppress(OSError):
+        if attempt.end_us is None and attempt.world_size != 1 and store.size(sigterm_file(key)):
+            attempt.signal = "SIGTERM"
+    return attempt
 
 
 def read_attempts(store: LocalStore) -> list[Attempt]:

@@ -38,10 +38,10 @@ class FlightLog:
         max_capture_bytes: int,
     ) -> None:
         self._recorder = recorder
-        self._store, self.attempt = recorder.store, recorder.attempt
+        self.store, self.attempt = recorder.store, recorder.attempt
         self.is_follower = recorder.follower
         self._save_data, self._capture_bytes_left = save_data, max_capture_bytes
-        self._writer = VitalsWriter(self._store, self.attempt.number, self.attempt.worker)
+        self._writer = VitalsWriter(self.store, self.attempt.number, self.attempt.worker)
         self._curves = None
         if tensorboard_dir and self.attempt.worker == "worker_0":
             self._curves = VitalsCurves(os.path.join(tensorboard_dir, "vitals"))
@@ -65,9 +65,9 @@ class FlightLog:
         if text is not None:
             key = incident_key(attempt.number, number, attempt.worker, ".txt")
             incident.evidence["file"] = key
-            self._recorder.later(self._store.put, key, text.encode(errors="replace"))
+            self._recorder.later(self.store.put, key, text.encode(errors="replace"))
         self._recorder.later(self._flush)  # So that a reader finds the steps that led up to it.
-        self._recorder.later(write_incident, self._store, attempt.number, number, incident)
+        self._recorder.later(write_incident, self.store, attempt.number, number, incident)
 
     def capture(
         self,
@@ -99,7 +99,7 @@ class FlightLog:
 
     def _fits(self, nbytes: int) -> bool:
         try:
-            free = shutil.disk_usage(self._store.root).free
+            free = shutil.disk_usage(self.store.root).free
         except OSError:
             return False
         room = nbytes < 1 << 20 or 2 * nbytes + _SPARE_DISK_BYTES <= free
@@ -121,5 +121,5 @@ class FlightLog:
                     self._curves.add(layout, rows)
                 self._curves.flush()
         except OSError as error:
-            message = f"Cannot write vitals to {self._store.root}"
+            message = f"Cannot write vitals to {self.store.root}"
             self._recorder.faults.report("rows of vitals dropped", message, error, count)

@@ -8,6 +8,7 @@ from typing import Any
 
 from smdebug_lite.capture.flight.flight import Flight, Listener
 from smdebug_lite.capture.flight.log import CAPTURES, FlightLog
+from smdebug_lite.capture.flight.termination import TerminationNote
 from smdebug_lite.capture.hook import BaseHook
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.capture.stopping import TrainingStopped
@@ -15,6 +16,8 @@ from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.values import to_bool, to_float, to_int
 from smdebug_lite.exceptions import SMDebugValueError
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.attempts import sigterm_file
 
 
 class Watching(BaseHook):
@@ -45,6 +48,7 @@ class Watching(BaseHook):
         self._stall_seconds = to_float("stall_seconds", stall_seconds, positive=True)
         self._listener = listener
         self._flight: Flight | None = None
+        self._termination: TerminationNote | None = None
         self._earlier_error = id(getattr(sys, "last_value", None))
         super().__init__(out_dir, export_tensorboard=export_tensorboard, **hook_options)
 
@@ -60,6 +64,8 @@ class Watching(BaseHook):
             super().close()
         finally:
             self._flight = None
+            if self._termination:
+                self._termination.close()
             if flight:
                 flight.close()
                 if self._listener:
@@ -81,6 +87,9 @@ class Watching(BaseHook):
         self._flight = Flight(
             log, self._profiler, self._listener, self._overhead_budget, self._stall_seconds
         )
+        if log and self._flight.has_peers:
+            key = layout.attempt_file(log.attempt.number, log.attempt.worker)
+            self._termination = TerminationNote(log.store.path(sigterm_file(key)))
 
     def _begin_step(self) -> OpenStep | None:
         if self._listener and self._flight:
@@ -94,7 +103,9 @@ class Watching(BaseHook):
         return super()._due_stop(mode)
 
     def _disown(self) -> None:
-        self._flight = self._listener = None
+        if self._termination:
+            self._termination.let_go()
+        self._flight = self._listener = self._termination = None
         super()._disown()
 
     def _summarise(self, recorder: Recorder) -> None:
