@@ -1,0 +1,14 @@
+"""A callback for the `Trainer` of `lightning.pytorch`.
+
+Trainer(callbacks=[WatchCallback("runs/a")])
+"""
+
+from lightning.pytorch import Callback
+
+from smdebug_lite.trainers.lightning_events import LightningEvents
+
+__all__ = ["WatchCallback"]
+
+
+class WatchCallback(LightningEvents, Callback):
+    """Does what `smdebug_lite.watch` does, for each `fit()`. See docs/trainers.md."""

@@ -1,0 +1,81 @@
+"""The callback for Lightning, but for its base class, which each import name has its own of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.trainers.callback import BaseCallback
+
+
+class LightningEvents(BaseCallback):
+    """It begins after the sanity check, and after a checkpoint has been restored."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._saved: dict[str, Any] = {}
+        self._step_before, self._updated = trainer.global_step, False
+        self._begin(pl_module, lambda: trainer.global_step, lambda: trainer.is_last_batch)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._save_metrics(trainer, ModeKeys.TRAIN)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: Any, **more: Any) -> None:
+        if self._updated:  # The module's own on_train_batch_end runs after ours, and may log.
+            self._save_metrics(trainer, ModeKeys.TRAIN)
+        self._step_before = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *batch: Any, **more: Any) -> None:
+        counted = trainer.global_step != self._step_before
+        self._updated = counted or not pl_module.automatic_optimization
+        if self._updated:
+            self.hook.end_update()
+            self._save_metrics(trainer, ModeKeys.TRAIN)
+            if self.hook.should_stop():
+                trainer.should_stop = True
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._save_metrics(trainer, ModeKeys.TRAIN)
+
+    def on_validation_batch_start(self, *batch: Any, **more: Any) -> None:
+        self.hook.expect_evaluation(True)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *batch: Any, **more: Any
+    ) -> None:
+        self.hook.end_evaluation(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+        self.hook.expect_training()
+        self._save_metrics(trainer, ModeKeys.EVAL)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._save_metrics(trainer, ModeKeys.EVAL)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._save_metrics(trainer, ModeKeys.TRAIN)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end()  # The progress bar is gone by now, so the verdict gets lines of its own.
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end(exception)
+
+    def _save_metrics(self, trainer: Any, mode: ModeKeys) -> None:
+        """Save what has been logged since the last call.
+
+        Reading `logged_metrics` computes any epoch's metric that is pending, perhaps by a
+        collective. So it is never read at an epoch's end before Lightning has, nor on an exception.
+        """
+        if self._training and not self.hook.dry_run:
+            logged, saved = dict(trainer.logged_metrics), self._saved
+            fresh = {n: value for n, value in logged.items() if not _is_same(value, saved.get(n))}
+            self._saved = logged
+            self.hook.save_metrics(fresh, mode)
+
+
+def _is_same(value: Any, earlier: Any) -> bool:
+    """Lightning keeps handing out a logged tensor, each time as a new view of the same memory."""
+    if isinstance(value, Tensor) and isinstance(earlier, Tensor):
+        return value.data_ptr() == earlier.data_ptr()
+    return value is earlier
