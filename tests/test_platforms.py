@@ -92,3 +92,23 @@ def test_the_core_imports_records_resumes_and_checks(tmp_path, system):
     assert (result["steps"], result["sum"]) == ([[0], [0, 1]], sum(range(10**5)))
     assert result["statuses"] == [0, 0, 1] and "warning" not in err
     assert system == "sandbox" or {"memory", "network", "process"} <= {*result["sampled"]}
+
+
+@pytest.mark.long
+def test_watch_and_run_need_neither_proc_nor_posix_signals(tmp_path):
+    job = """
+import smdebug_lite
+from smdebug_lite.cli import main
+from smdebug_lite.trials import create_trial
+
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with smdebug_lite.watch(model, "run", strict=True):
+    for _ in range(5):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+print(len(create_trial("run").vitals().steps), main(["run", "other.py"]))
+"""
+    (tmp_path / "other.py").write_text("raise SystemExit(7)")
+    out, _ = run_script(tmp_path, f"import torch._dynamo{WITHOUT_POSIX}{job}", "sandbox")
+    assert out.split() == ["5", "7"]

@@ -12,7 +12,7 @@ from smdebug_lite.capture.hook_config import load_hook_config
 from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.profiler.profiler_config_parser import MetricsCategory, ProfilerConfigParser
 from tests.capture.toy_hook import ToyHook
-from tests.scripts import ROOT
+from tests.scripts import ROOT, run_script
 
 SAMPLES = sorted((ROOT / "config").glob("*.json"))
 
@@ -109,3 +109,19 @@ def test_a_catastrophic_metrics_regex_holds_nothing_up(tmp_path):
     parser, kind = ProfilerConfigParser(tmp_path / "p.json"), MetricsCategory.DATALOADER_PROFILING
     wanted = [parser.should_save_metrics(kind, 0, "x" * 80 + end) for end in ("Iter", "Iter!")]
     assert wanted == [True, False]
+
+
+def test_a_catastrophic_include_regex_holds_up_neither_the_job_nor_a_check(tmp_path):
+    listed = [{"CollectionName": "gradients", "CollectionParameters": {"include_regex": "(.+)+y$"}}]
+    content = {"LocalPath": "run", "CollectionConfigurations": [*listed, {"CollectionName": "all"}]}
+    (tmp_path / "hook.json").write_text(json.dumps(content))
+    source = """
+        from smdebug_lite.rules import check
+        from tests.capture.toy_hook import ToyHook
+
+        with ToyHook.create_from_json_file("hook.json") as hook:
+            hook.run(**{"x" * 60: 0.0, "x" * 60 + "y": 0.0})
+        for finding in check("run", ["VanishingGradient", "AllZero:tensor_regex=(.+)+y$"]):
+            print(finding.where)
+    """
+    assert run_script(tmp_path, source)[0].split() == ["x" * 60 + "y"] * 2
