@@ -83,7 +83,7 @@ def read_all(folder: str) -> None:
 
 
 def check_all(folder: str, other: str) -> None:
-    """Every tensor rule. None may fire or lack data, since that would spare it work."""
+    """Every tensor rule but the page. None may fire or lack data, since that would spare it work."""
     big = "tensor_regex=^layer|^gradient|_input_0"
     parameters = {
         "ExplodingTensor": "collection_names=all",
@@ -93,7 +93,8 @@ def check_all(folder: str, other: str) -> None:
         "SimilarAcrossRuns": f"other_trials={other}",
         "Overtraining": "delta=0,patience_train=2",
     }
-    rules = [f"{rule.__name__}:{parameters.get(rule.__name__, '')}" for rule in TENSOR_RULES]
+    names = [rule.__name__ for rule in TENSOR_RULES if rule.__name__ != "CreateXgboostReport"]
+    rules = [f"{name}:{parameters.get(name, '')}" for name in names]
     if wrong := [f for f in check(folder, rules) if f.status is not Status.NO_ISSUES_FOUND]:
         raise RuntimeError("\n".join(map(str, wrong)))
 

@@ -29,7 +29,10 @@ ALIASES: dict[str, dict[str, str]] = {
     "debugger.framework_profile": {"debugger": "FrameworkProfile"},
     "debugger.profiler": {"debugger": "Profiler"},
     "debugger.utils": {"debugger": "PythonProfiler cProfileTimer"},
-    "profiler.algorithm_metrics_reader": {"profiler": "LocalAlgorithmMetricsReader"},
+    "profiler.algorithm_metrics_reader": {
+        "profiler": "LocalAlgorithmMetricsReader "
+        "S3AlgorithmMetricsReader=LocalAlgorithmMetricsReader"
+    },
     "profiler.analysis": {},
     "profiler.analysis.python_profile_analysis": {
         "profiler.python_profile_analysis": "cProfileAnalysis PyinstrumentAnalysis"
@@ -44,7 +47,9 @@ ALIASES: dict[str, dict[str, str]] = {
     "profiler.analysis.utils.python_profile_analysis_utils": {
         "profiler.python_profile_analysis": "Metrics"
     },
-    "profiler.system_metrics_reader": {"profiler": "LocalSystemMetricsReader"},
+    "profiler.system_metrics_reader": {
+        "profiler": "LocalSystemMetricsReader S3SystemMetricsReader=LocalSystemMetricsReader"
+    },
     "profiler.system_profiler_file_parser": {"profiler": "ProfilerSystemEvents"},
     "profiler.tf_profiler_parser": {"profiler": "SMProfilerEvents TensorboardProfilerEvents"},
     "pytorch.singleton_utils": {"pytorch": "get_hook set_hook del_hook"},

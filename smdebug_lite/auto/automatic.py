@@ -62,10 +62,10 @@ class Automatic:
     def note_own_watch(self, folder: str) -> None:
         """Tell `run` that the script gives its own verdict, unless it dies first."""
         from smdebug_lite.auto.folders import OWN_WATCH
-        from smdebug_lite.storage.store import LocalStore
+        from smdebug_lite.storage.places import local_side
 
         with contextlib.suppress(OSError):
-            LocalStore(self.out_dir).put(OWN_WATCH, json.dumps({"out_dir": folder}).encode())
+            local_side(self.out_dir).put(OWN_WATCH, json.dumps({"out_dir": folder}).encode())
 
     def close(self) -> None:
         """End the run, and leave the frameworks as they were. Exit does as much."""
@@ -119,8 +119,10 @@ def watch_script(out_dir: str | os.PathLike[str], stop_on: Any = None, **options
 
     It diagnoses nothing: that is left to whoever reads the run.
     """
+    from smdebug_lite.storage.store import location
+
     global _current
-    _current = run = Automatic(os.path.abspath(out_dir), checked_stop_on(stop_on), options)
+    _current = run = Automatic(location("out_dir", out_dir), checked_stop_on(stop_on), options)
     run._undo.append(ImportWatch(run.patch_frameworks).remove)
     return run
 

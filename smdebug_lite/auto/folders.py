@@ -23,14 +23,19 @@ OWN_WATCH = "own_watch.json"
 _NOTES = ".jobs"
 
 
+def run_name(script: str) -> str:
+    """`<time>-<script>`."""
+    stem = re.sub(r"[^\w.-]", "_", os.path.basename(script).removesuffix(".py"))[:80]
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}"
+
+
 def fresh_folder(script: str) -> str:
     """Make `smdebug_runs/<time>-<script>`, which git is told to ignore."""
-    stem = re.sub(r"[^\w.-]", "_", os.path.basename(script).removesuffix(".py"))[:80]
     store = LocalStore(os.path.abspath(RUNS_FOLDER))
     try:
         if not store.exists(".gitignore"):
             store.put(".gitignore", b"*\n")
-        return new_folder(store.path(f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}"))
+        return new_folder(store.path(run_name(script)))
     except OSError as error:
         raise _cannot_make(store, error) from None
 

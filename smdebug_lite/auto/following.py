@@ -22,6 +22,7 @@ from smdebug_lite.storage import incidents
 from smdebug_lite.storage.stop_request import request_stop
 
 _POLL_SECONDS = 0.5
+_REMOTE_POLL_SECONDS = 10.0
 # A look is followed by a rest this many times its CPU time, unless an incident comes first.
 _REST_FACTOR = 40
 _NICENESS = 10
@@ -42,8 +43,8 @@ class Follower:
         """Give `tell` a report whenever there is news, and a final one after the job's end."""
         with contextlib.suppress(AttributeError, OSError):
             os.nice(_NICENESS)
-        due = 0.0
-        while not job_is_gone.wait(_POLL_SECONDS):
+        due, pause = 0.0, _REMOTE_POLL_SECONDS if self._source.store.remote else _POLL_SECONDS
+        while not job_is_gone.wait(pause):
             began = time.thread_time()
             # A failure that lasts is told with the final report.
             with contextlib.suppress(Exception):
@@ -110,7 +111,7 @@ class Follower:
         )
 
 
-def main(run: str, stop_on: list[str]) -> None:
+def main(run: str, *stop_on: str) -> None:
     """Write reports to standard output. A line on standard input says that the run has ended."""
     ended, job = threading.Event(), os.getppid()
 
@@ -129,5 +130,5 @@ def main(run: str, stop_on: list[str]) -> None:
 
     for target in (listen, outlive_no_job):
         threading.Thread(target=target, daemon=True).start()
-    Follower(run, stop_on).follow(ended, tell)
+    Follower(run, list(stop_on)).follow(ended, tell)
     os._exit(0)

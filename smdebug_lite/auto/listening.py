@@ -14,6 +14,7 @@ from smdebug_lite.auto.stop_on import NON_FINITE
 from smdebug_lite.auto.telling import Report, Teller, say
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.vitals import Incident
+from smdebug_lite.storage.places import Places, to_follow
 
 
 class Quiet:
@@ -68,6 +69,7 @@ class Live(Quiet):
         self._faults = Faults()
         self._waiting: deque[dict[str, Any]] = deque()
         self._sidecar: Sidecar | None = None
+        self._places = Places()
         self._pid = os.getpid()
 
     def begin(self, hook: Any) -> None:
@@ -76,7 +78,9 @@ class Live(Quiet):
         self._teller = Teller(hook.out_dir)
         if hook._worker().rank == 0:
             try:
-                self._sidecar = Sidecar(hook.out_dir, self._stop_on, self._hear)
+                self._places.folder(hook.out_dir)  # Keeps a spool until the verdict is given.
+                run = to_follow(hook.out_dir, hook._worker().world_size)
+                self._sidecar = Sidecar(run, self._stop_on, self._hear)
             except (OSError, RuntimeError, TypeError) as error:
                 self._faults.report("diagnoses", "The live diagnosis did not start", error)
 
@@ -103,6 +107,7 @@ class Live(Quiet):
             self._hear(report)
             if report.steps or report.issues or report.error:  # Or else the hook has said so.
                 self._teller.verdict(report)
+        self._places.release(wait=False)
         self.hand_over()
         self._callbacks.clear()  # They may hold the model.
 

@@ -6,21 +6,13 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from smdebug_lite.auto import telling
 from smdebug_lite.auto.telling import Report
 from smdebug_lite.core.log import logger
-
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# Its path begins with the job's working folder, whose files must not stand in for our imports.
-_PROGRAM = (
-    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
-    "from smdebug_lite.auto.following import main; main(sys.argv[2], sys.argv[3:])"
-)
+from smdebug_lite.storage.children import start_python
 
 
 class Sidecar:
@@ -30,14 +22,8 @@ class Sidecar:
         self._on_report = on_report
         self._final: Report | None = None
         self._finishing = False
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, str(Path(__file__).parents[2]), run, *stop_on],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, **_ONE_THREAD},
-            start_new_session=True,  # After Ctrl-C, the verdict is still wanted.
-        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = start_python("smdebug_lite.auto.following", run, *stop_on, **pipes)
         self._thread = threading.Thread(target=self._listen, name="smdebug_lite live", daemon=True)
         self._thread.start()
 

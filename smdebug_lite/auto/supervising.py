@@ -23,9 +23,10 @@ from smdebug_lite.capture.settings import Worker, check_writable
 from smdebug_lite.core import environment
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.places import Places, local_side, to_follow
 from smdebug_lite.storage.run_folder import FolderTaken, plan_attempt
 from smdebug_lite.storage.stop_request import read_note
-from smdebug_lite.storage.store import LocalStore, local_path
+from smdebug_lite.storage.store import is_remote, location
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _NO_STEP = (
@@ -42,20 +43,23 @@ def supervise(
     paths = filter(None, [_BOOT, os.environ.get("PYTHONPATH")])
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     variables.pop(environment.RUN_ORDER, None)
-    folder = None
+    folder, places = None, Places()
     if environment.smdebug_enabled():
         if launcher := worker.launch.launcher:
             variables[environment.LAUNCHER] = launcher
-        folder = _free_folder(out_dir, arguments, worker, options.get("resume", False))
+        folder = _free_folder(out_dir, arguments, worker, options.get("resume", False), places)
         order = {"out_dir": folder, "stop_on": stop_on, "options": options}
         variables[environment.RUN_ORDER] = json.dumps(order)
     with Relay() as relay:
         child = subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False)
         if folder is None or worker.rank:
             return relay.wait_for(child)
-        diagnosis = _Diagnosis(folder, stop_on)
+        diagnosis = _Diagnosis(folder, to_follow(folder, worker.world_size), stop_on)
         code = relay.wait_for(child)
         report = diagnosis.conclude(_ending(code), relay)
+    places.release(wait=_is_unclosed(folder))  # A hook that has closed has waited already.
+    if is_remote(folder):
+        return code
     unused = not (report.steps or report.issues or report.error or _is_unclosed(folder))
     if unused and not out_dir and diagnosis.own_watch() != folder:
         shutil.rmtree(folder, ignore_errors=True)
@@ -65,8 +69,9 @@ def supervise(
 class _Diagnosis:
     """Runs on a thread, whose failure or slowness cannot keep a signal from the script."""
 
-    def __init__(self, folder: str, stop_on: list[str]) -> None:
-        self._store, self._stop_on = LocalStore(folder), stop_on
+    def __init__(self, folder: str, followed: str, stop_on: list[str]) -> None:
+        self._folder, self._followed, self._stop_on = folder, followed, stop_on
+        self._store = local_side(folder)
         self._teller = Teller(folder)
         self._final: Report | None = None
         self._gone = threading.Event()
@@ -93,10 +98,10 @@ class _Diagnosis:
 
     def _follow(self) -> None:
         with contextlib.suppress(Exception):
-            Follower(self._store.root, self._stop_on).follow(self._gone, self._hear)
+            Follower(self._followed, self._stop_on).follow(self._gone, self._hear)
 
     def _hear(self, report: Report) -> None:
-        folder, own = self._store.root, self.own_watch()
+        folder, own = self._folder, self.own_watch()
         if own != folder:
             self._teller.news(report)
         if not report.final:
@@ -104,7 +109,7 @@ class _Diagnosis:
         if not own or (own != folder and report.steps):
             self._give_verdict(self._teller, report, folder)
         if own and _is_unclosed(own):
-            teller, its_report = Teller(own), Follower(own, []).conclude()
+            teller, its_report = Teller(own), Follower(local_side(own).root, []).conclude()
             teller.news(its_report)
             self._give_verdict(teller, its_report, own)
         self._final = report
@@ -122,30 +127,32 @@ class _Diagnosis:
 
 def _is_unclosed(folder: str) -> bool:
     """Of the first worker: the others may still be closing."""
-    own = [attempt for attempt in read_attempts(LocalStore(folder)) if not attempt.rank]
+    own = [attempt for attempt in read_attempts(local_side(folder)) if not attempt.rank]
     return any(attempt.end_us is None for attempt in own[-1:])
 
 
-def _free_folder(out_dir: str | None, arguments: list[str], worker: Worker, resume: bool) -> str:
+def _free_folder(
+    out_dir: str | None, arguments: list[str], worker: Worker, resume: bool, places: Places
+) -> str:
     """Raise now for what would keep the script's watcher from recording."""
     if not out_dir:
         return folders.job_folder(arguments[arguments[0] in ("-m", "--")], worker)
-    store = LocalStore(local_path("--out", out_dir))
+    store = places.store(location("--out", out_dir), resume)
     check_writable("--out", store.root)
     try:
         plan_attempt(store, worker.name, worker.world_size == 1, resume, worker.launch, count=False)
     except FolderTaken as error:
         if error.running:
-            message = f"A job is writing to {store.root}. Choose another --out."
+            message = f"A job is writing to {store.name}. Choose another --out."
         else:
             message = (
-                f"{store.root} already holds a run, which is never overwritten. Choose another "
+                f"{store.name} already holds a run, which is never overwritten. Choose another "
                 "--out, or continue that run with --resume."
             )
         raise SMDebugRuntimeError(message) from None
     if not worker.rank:
         store.remove(OWN_WATCH)
-    return store.root
+    return store.name
 
 
 def _ending(code: int) -> str:

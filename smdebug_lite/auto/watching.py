@@ -14,7 +14,7 @@ from smdebug_lite.auto.stop_on import checked_stop_on
 from smdebug_lite.capture import lifetime
 from smdebug_lite.core import environment
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.storage.store import local_path
+from smdebug_lite.storage.store import is_remote, location
 
 # The folders that this process has recorded to.
 _used: set[str] = set()
@@ -37,7 +37,7 @@ def begin(
     for name, callback in (("on_finding", on_finding), ("on_vitals", on_vitals)):
         if not (callback is None or callable(callback)):
             raise SMDebugTypeError(f"{name} must be a function of a dict, not {callback!r:.80}.")
-    named = None if out_dir is None else local_path("out_dir", out_dir)
+    named = None if out_dir is None else location("out_dir", out_dir)
     stops = checked_stop_on(stop_on)
     if run := automatic.current():
         options, stops = {**run.options, **options}, [*dict.fromkeys([*stops, *run.stop_on])]
@@ -77,7 +77,7 @@ def begin(
 
 
 def _next_to(folder: str, world_size: int) -> str:
-    if world_size == 1:
+    if world_size == 1 and not is_remote(folder):
         return folders.new_folder(folder)
     # Workers come to the same name without asking one another.
     return next(name for n in range(2, len(_used) + 2) if (name := f"{folder}-{n}") not in _used)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from smdebug_lite.capture.destination import Destination
 from smdebug_lite.capture.recorder import Recorder
 from smdebug_lite.core.log import logger
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.storage.attempts import Attempt
 
 
-def start(attempt: Attempt, out_dir: str, profiler: Profiler, always_profiles: bool) -> None:
+def start(attempt: Attempt, to: Destination, profiler: Profiler, always_profiles: bool) -> None:
     """Say where the run goes."""
     resumed = f", from step {attempt.first_step}" if attempt.first_step else ""
     profiles = profiler.output_dir if profiler.enabled else None
-    where = "" if profiles == out_dir else f" to {profiles}"
+    where = "" if profiles == to.folder else f" to {profiles}"
     profiling = f", and profiling{where}" if profiles and not always_profiles else ""
-    logger.info("Recording to %s%s%s", out_dir, resumed, profiling)
+    logger.info("Recording to %s%s%s", to.out_dir, resumed, profiling)
 
 
 def end(recorder: Recorder, out_dir: str, saw_step: bool, profiled: bool, advice: str) -> None:

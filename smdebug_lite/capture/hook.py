@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeVar
 
 from smdebug_lite.capture import announcing, lifetime, settings
 from smdebug_lite.capture.copier import Copier
+from smdebug_lite.capture.destination import Destination
 from smdebug_lite.capture.hook_collections import HookCollections
 from smdebug_lite.capture.hook_config import blaming, find_config, load_hook_config
 from smdebug_lite.capture.recorder import OpenStep, Recorder
@@ -34,9 +35,6 @@ from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.storage.attempts import Attempt
 from smdebug_lite.storage.background import DEFAULT_BUFFER_BYTES
 from smdebug_lite.storage.events import storable
-from smdebug_lite.storage.exports import Exports
-from smdebug_lite.storage.run_folder import begin_attempt
-from smdebug_lite.storage.store import LocalStore, local_path
 
 AnyHook = TypeVar("AnyHook", bound="BaseHook")
 
@@ -64,10 +62,10 @@ class BaseHook(HookCollections):
         resume: bool = False,
         strict: bool = False,
         max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+        max_run_bytes: int | None = None,
     ) -> None:
-        self.out_dir = local_path("out_dir", out_dir)
-        export = to_bool("export_tensorboard", export_tensorboard)
-        self.tensorboard_dir = settings.tensorboard_folder(self.out_dir, export, tensorboard_dir)
+        self._to = Destination(out_dir, export_tensorboard, tensorboard_dir, max_run_bytes)
+        self.out_dir, self.tensorboard_dir = self._to.out_dir, self._to.tensorboard_dir
         self.dry_run = to_bool("dry_run", dry_run)
         self.include_workers = settings.checked_include_workers(include_workers)
         deadline_seconds()  # Checked before the folder is taken.
@@ -200,7 +198,7 @@ class BaseHook(HookCollections):
         closers = [self._detach, self._end_last_step]
         closers += [part.close for part in (self._stop, profiler, recorder) if part]
         try:
-            self._run_all(closers)
+            self._run_all([*closers, self._to.places.release])
         finally:
             self._recorder = self._profiler = self._stop = None
             lifetime.forget(self)
@@ -303,34 +301,27 @@ class BaseHook(HookCollections):
         active = not (self.dry_run or self._foreign)
         writers = worker.world_size if self.include_workers == "all" else 1
         self.collection_manager.set_num_workers(writers)
-        if active and self.tensorboard_dir and not self.tensorboard_dir.startswith(self.out_dir):
-            settings.check_writable("tensorboard_dir", self.tensorboard_dir)
-        follower = worker.rank >= writers
-        if active and not (follower and settings.is_out_of_reach(self.out_dir, worker)):
-            store, alone = LocalStore(self.out_dir), worker.world_size == 1
-            attempt = begin_attempt(store, worker.name, alone, resume, worker.launch)
+        follower, to = worker.rank >= writers, self._to
+        if active and (claimed := to.claim(worker, resume, optional=follower)):
+            store, attempt = claimed
             attempt.versions = self._versions()
-            metrics_dir = os.environ.get(environment.METRICS_DIRECTORY)
-            exports = Exports(
-                self.tensorboard_dir if worker.rank == 0 else None,
-                os.path.abspath(metrics_dir) if metrics_dir else None,
-                self._faults,
-            )
+            exports = to.exports(worker, self._faults)
             parts = self._planner, exports, self._faults, max_buffer_bytes, self._copier
             self._recorder = Recorder(store, attempt, *parts, follower)
+            self._recorder.writer.cap = to.cap(store, attempt, self._faults)
         self._counter = StepCounter(attempt)
         if active:
             lifetime.watch_over(self, self.close, self._disown)
-            self._stop = StopWatch(self.out_dir, worker, self._counter, self._salvage)
+            self._stop = StopWatch(to.folder, worker, self._counter, self._salvage)
             self._profiler = Profiler(
-                self.out_dir,
+                to.folder,
                 self._faults,
                 rank=worker.rank if worker.world_size > 1 else None,
-                tensorboard_dir=self.tensorboard_dir,
+                tensorboard_dir=to.boards,
                 always=self._always_profiles,
             )
         if self._profiler and worker.rank == 0:
-            announcing.start(attempt, self.out_dir, self._profiler, self._always_profiles)
+            announcing.start(attempt, to, self._profiler, self._always_profiles)
 
     def _salvage(self) -> None:
         """End the run from another thread, while the training thread hangs."""

@@ -24,7 +24,7 @@ _SCHEDULE_KEYS = tuple(p + key for p in ("", *_PREFIXES.values()) for key in STE
 _REDUCTION_KEYS = ("reductions", "save_raw_tensor", "save_shape")
 _SHARED_KEYS = (*_SCHEDULE_KEYS, *_REDUCTION_KEYS, "include_regex")
 _FLAGS = ("save_all", "export_tensorboard", "dry_run", "resume", "strict")
-_PASSED_ON = (*_FLAGS, "tensorboard_dir", "include_workers", "max_buffer_bytes")
+_PASSED_ON = (*_FLAGS, "tensorboard_dir", "include_workers", "max_buffer_bytes", "max_run_bytes")
 # S3OutputPath tells SageMaker where to upload to. It means nothing to a hook.
 _TOP_KEYS = ("LocalPath", "S3OutputPath", "HookParameters", "CollectionConfigurations")
 

@@ -18,9 +18,7 @@ from smdebug_lite.exceptions import (
     SMDebugRuntimeError,
     SMDebugValueError,
 )
-from smdebug_lite.storage import layout
 from smdebug_lite.storage.launch import Launch
-from smdebug_lite.storage.store import local_path
 
 
 @dataclass(frozen=True)
@@ -68,13 +66,6 @@ def checked_include_workers(value: object) -> str:
     if choice not in ("one", "all"):
         raise SMDebugValueError(f"include_workers must be 'one' or 'all', not {value!r:.80}.")
     return choice
-
-
-def tensorboard_folder(out_dir: str, export: bool, tensorboard_dir: object) -> str | None:
-    """Where TensorBoard's files go, if anywhere. Naming a folder turns the export on."""
-    if tensorboard_dir is not None:
-        return local_path("tensorboard_dir", tensorboard_dir)
-    return os.path.join(out_dir, layout.TENSORBOARD) if export else None
 
 
 def check_writable(name: str, folder: str) -> None:

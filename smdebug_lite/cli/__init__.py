@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from smdebug_lite.cli import check, ls, rules, run, show, sync, timeline, verify
+from smdebug_lite.cli import check, diff, ls, report, rules, run, show, sync, timeline, verify
 from smdebug_lite.cli.output import echo_json, safe
 from smdebug_lite.core.version import VERSION
 from smdebug_lite.exceptions import SMDebugError
@@ -31,7 +31,9 @@ _AS_COMMANDS = {
 @click.group(
     commands=[
         check.check,
+        diff.diff,
         ls.ls,
+        report.report,
         rules.rules,
         run.run,
         show.show,

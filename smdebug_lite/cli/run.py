@@ -12,7 +12,7 @@ _ANY = "any"
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "as_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
-@click.option("--out", metavar="DIR", help="The run's folder. By default a fresh one.")
+@click.option("--out", metavar="DIR", help="The run's folder, or s3://... By default a fresh one.")
 @click.option("--resume", is_flag=True, help="Continue the run that --out holds.")
 @click.option(
     "--stop-on",
@@ -21,6 +21,7 @@ _ANY = "any"
     help=f"Stop training on this finding, or on '{_ANY}'. Repeat it for several.",
 )
 @click.option("--no-save-data", is_flag=True, help="Keep only shapes and statistics of batches.")
+@click.option("--upload-batches", is_flag=True, help="Send captured batches to S3 too.")
 @click.option(
     "--overhead-budget",
     type=click.FloatRange(0, 1),
@@ -38,6 +39,12 @@ _ANY = "any"
     type=click.IntRange(0),
     metavar="BYTES",
     help="The disk that all captures may take. By default 1 GiB.",
+)
+@click.option(
+    "--max-run-bytes",
+    type=click.IntRange(1 << 20),
+    metavar="BYTES",
+    help="The disk that the whole run may take; older data is thinned. By default no limit.",
 )
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)

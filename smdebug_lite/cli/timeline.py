@@ -16,6 +16,7 @@ from smdebug_lite.exceptions import SMDebugFileNotFoundError
 from smdebug_lite.profiler.merge_timelines import MergedTimeline, MergeUnit
 from smdebug_lite.rules.builtin.system import TO_PROFILE
 from smdebug_lite.rules.source import Source
+from smdebug_lite.storage.store import local_path
 from smdebug_lite.storage.trace_reader import list_trace_files
 
 
@@ -47,10 +48,10 @@ def timeline(
     source.require_data()
     if not list_trace_files(source.profiler_dir):
         raise SMDebugFileNotFoundError(
-            f"{source.profiler_dir} has no timeline. If the profiler wrote elsewhere, name that "
+            f"{source.profiler_path} has no timeline. If the profiler wrote elsewhere, name that "
             f"folder with --profiler-dir. {TO_PROFILE}"
         )
-    folder = os.path.abspath(os.path.expanduser(folder or source.path))
+    folder = local_path("--output", folder or (os.curdir if source.store.remote else source.path))
     merged = MergedTimeline(source.profiler_dir, output_directory=folder)
     if sys.stderr.isatty():
         click.echo("Merging...", err=True)

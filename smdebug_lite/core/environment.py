@@ -20,6 +20,13 @@ METRICS_DIRECTORY = "SAGEMAKER_METRICS_DIRECTORY"
 # Set by SageMaker. Its default /opt/ml output paths are used only then.
 TRAINING_JOB_NAME = "TRAINING_JOB_NAME"
 
+# Where files wait for their upload to S3, and how many bytes may wait for one address.
+SPOOL_DIR = "SMDEBUG_SPOOL_DIR"
+SPOOL_BYTES = "SMDEBUG_SPOOL_BYTES"
+
+# Without SMDEBUG_SPOOL_DIR, they wait below this folder, or else below ~/.cache.
+CACHE_HOME = "XDG_CACHE_HOME"
+
 # "false" makes `get_hook` return None, and `watch` and `run` record nothing.
 USE_SMDEBUG = "USE_SMDEBUG"
 
@@ -34,6 +41,9 @@ DEFAULT_RESOURCE_CONFIG = "/opt/ml/input/config/resourceconfig.json"
 
 # The GPUs that the job may use, by index or UUID. The profiler samples no others.
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+
+# "PCI_BUS_ID" makes CUDA number GPUs as NVML does.
+GPU_ORDER = "CUDA_DEVICE_ORDER"
 
 # Read by torch.profiler. Detailed profiling sets it, if it is unset, to keep that quiet.
 KINETO_LOG_LEVEL = "KINETO_LOG_LEVEL"
@@ -51,6 +61,8 @@ RUN_ORDER = "SMDEBUG_RUN"
 RANK = "RANK"
 LOCAL_RANK = "LOCAL_RANK"
 WORLD_SIZE = "WORLD_SIZE"
+LOCAL_RANK = "LOCAL_RANK"
+LOCAL_WORLD_SIZE = "LOCAL_WORLD_SIZE"
 
 # Set by torchrun. They tell a job's own workers and restarts from another job.
 RUN_ID = "TORCHELASTIC_RUN_ID"

@@ -21,6 +21,7 @@ from smdebug_lite.rules.catalog import RuleSpec, as_specs, build
 from smdebug_lite.rules.findings import Finding, Status, statuses
 from smdebug_lite.rules.live import LiveRules
 from smdebug_lite.storage import layout
+from smdebug_lite.storage.places import Places
 from smdebug_lite.storage.stop_request import request_stop
 from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.trials import Trial, create_trial
@@ -40,15 +41,16 @@ class LocalJob:
     def __init__(
         self,
         process: subprocess.Popen[bytes],
-        out_dir: str,
+        places: Places,
+        store: LocalStore,
         profiler_document: dict[str, Any],
         specs: list[RuleSpec],
         actions: Any,
         stop_grace_seconds: float,
     ) -> None:
-        self.out_dir = out_dir
+        self.out_dir = out_dir = store.name
         self.profiler_dir: str = profiler_document["ProfilingParameters"]["LocalPath"]
-        self._process, self._store = process, LocalStore(out_dir)
+        self._process, self._places, self._store = process, places, store
         self._profiler_document = profiler_document
         self._specs, self._actions, self._grace = specs, actions, stop_grace_seconds
         self._stop: tuple[float, str] | None = None  # When it was asked for, and why.
@@ -158,7 +160,8 @@ class LocalJob:
         document = job_files.profiler_document(config, self.profiler_dir, detectors)
         if not (framework_profile_params or disable_framework_metrics):
             document["ProfilingParameters"] |= self._profiler_document["ProfilingParameters"]
-        job_files.warn_of_s3([config], self.profiler_dir)
+        if s3_output_path:
+            logger.warning("The profiler's output stays in %s.", self.profiler_dir)
         with self._adding:
             self._set_profiler(document)
             self._specs = [*self._specs, *added]
@@ -191,6 +194,7 @@ class LocalJob:
             self._wait_for_process()
             if not self._store.exists(layout.COLLECTIONS) and self._specs:
                 logger.warning(self._nothing_recorded())
+            self._places.release()  # The rules read what has been uploaded.
             with self._adding:
                 self._rules.finish()
             if found := self.rule_statuses:

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from smdebug_lite.core.log import logger
 from smdebug_lite.debugger.hook_config import CollectionConfig, DebuggerHookConfig
 from smdebug_lite.debugger.metrics_config import DataloaderProfilingConfig
 from smdebug_lite.debugger.profiler_config import ProfilerConfig
@@ -15,7 +14,7 @@ from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.rules.builtin.base import OF_EVERY_HOOK
 from smdebug_lite.rules.detector import Detector
 from smdebug_lite.rules.findings import plain
-from smdebug_lite.storage.store import LocalStore, local_path
+from smdebug_lite.storage.store import LocalStore, is_remote, location
 
 HOOK_FILE = "config/debughookconfig.json"
 PROFILER_FILE = "config/profilerconfig.json"
@@ -32,19 +31,17 @@ _PRESET_INTERVAL = "500"
 _OF_XGBOOST = ("feature_importance", "hyperparameters", "labels", "metrics", "predictions")
 
 
-def folder_of(*paths: Any) -> str | None:
-    """The first path that is a folder on this machine: not in S3, nor in SageMaker's container."""
-    for path in map(os.fspath, filter(None, paths)):
-        if "://" not in path and not path.startswith(_SAGEMAKER_FOLDER):
-            return local_path("An output path", path)
+def location_of(local: Any, s3_output_path: Any, below: str) -> str | None:
+    """Where an output goes: `below` an address in S3, or else to the first folder on this machine.
+
+    Paths in SageMaker's container are none.
+    """
+    if is_remote(s3_output_path):
+        return location("s3_output_path", f"{s3_output_path}/{below}")
+    for path in map(os.fspath, filter(None, (local, s3_output_path))):
+        if not path.startswith(_SAGEMAKER_FOLDER):
+            return location("An output path", path)
     return None
-
-
-def warn_of_s3(configs: Iterable[Any], run: str) -> None:
-    """Say once that nothing is uploaded, if any config names a bucket."""
-    paths = (str(getattr(config, "s3_output_path", "")) for config in configs)
-    if remote := next((path for path in paths if "://" in path), None):
-        logger.warning("A local job uploads nothing to %s. Its files are in %s.", remote, run)
 
 
 def write(store: LocalStore, key: str, document: dict[str, Any]) -> str:

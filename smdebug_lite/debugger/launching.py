@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Literal
 
-from smdebug_lite.auto.folders import fresh_folder
+from smdebug_lite.auto.folders import fresh_folder, run_name
 from smdebug_lite.capture.hook_config import load_hook_config
 from smdebug_lite.capture.settings import check_writable
 from smdebug_lite.core import environment
@@ -32,7 +32,8 @@ from smdebug_lite.rules.catalog import as_specs, build
 from smdebug_lite.rules.source import LAUNCH_FILE
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.store import LocalStore, local_path
+from smdebug_lite.storage.places import Places
+from smdebug_lite.storage.store import LocalStore, location
 
 Path = str | os.PathLike[str]
 
@@ -80,43 +81,58 @@ def launch(
     if profiler.system_monitor_interval_millis is not None:
         job_files.checked_interval(profiler.system_monitor_interval_millis)
 
-    run = local_path("out_dir", out_dir) if out_dir else None
-    run = run or job_files.folder_of(hook.container_local_output_path, hook.s3_output_path)
+    script = next((argument for argument in arguments if argument.endswith(".py")), arguments[0])
+    name = f"{run_name(script)}-{os.urandom(2).hex()}"  # Many jobs share one s3_output_path.
+    run = location("out_dir", out_dir) if out_dir else None
+    run = run or job_files.location_of(
+        hook.container_local_output_path, hook.s3_output_path, f"{name}/debug-output"
+    )
+    own_path = profiler._to_request_dict().get("ProfilingParameters", {}).get("LocalPath")
+    profiles = job_files.location_of(own_path, profiler.s3_output_path, f"{name}/profiler-output")
+    boards = board and job_files.location_of(
+        board.container_local_output_path, board.s3_output_path, f"{name}/tensorboard-output"
+    )
     of_rules = [c for rule in listed for c in getattr(rule, "collection_configs", None) or ()]
     hook_document = job_files.hook_document(hook, of_rules, detectors)
     resume = _check_hook_document(hook_document)
-    script = next((argument for argument in arguments if argument.endswith(".py")), arguments[0])
     run = hook_document["LocalPath"] = run or fresh_folder(script)
-    store = LocalStore(run)
-    _require_free(store, resume)
-    own_path = profiler._to_request_dict().get("ProfilingParameters", {}).get("LocalPath")
-    profiles = job_files.folder_of(own_path, profiler.s3_output_path) or run
-    profiler_document = job_files.profiler_document(profiler, profiles, detectors)
-    job_files.warn_of_s3([hook, profiler, board], run)
-
-    variables = {
-        **os.environ,
-        environment.USE_SMDEBUG: "false" if debugger_hook_config is False else "true",
-        environment.HOOK_CONFIG: job_files.write(store, job_files.HOOK_FILE, hook_document),
-        environment.PROFILER_CONFIG: job_files.write(
-            store, job_files.PROFILER_FILE, profiler_document
-        ),
+    profiler_document = job_files.profiler_document(profiler, profiles or run, detectors)
+    documents = {
+        environment.HOOK_CONFIG: (job_files.HOOK_FILE, hook_document),
+        environment.PROFILER_CONFIG: (job_files.PROFILER_FILE, profiler_document),
     }
     if board:
-        folder = job_files.folder_of(board.container_local_output_path, board.s3_output_path)
-        document = {"LocalPath": folder or store.path(layout.TENSORBOARD)}
-        path = job_files.write(store, job_files.TENSORBOARD_FILE, document)
-        variables[environment.TENSORBOARD_CONFIG] = path
-    if not store.exists(layout.ATTEMPTS):
-        job_files.write(store, LAUNCH_FILE, {"start_us": now_us()})
-    variables.update({key: str(value) for key, value in (env or {}).items()})
+        document = {"LocalPath": boards or f"{run}/{layout.TENSORBOARD}"}
+        documents[environment.TENSORBOARD_CONFIG] = job_files.TENSORBOARD_FILE, document
+
+    places = Places()
     try:
-        process = subprocess.Popen(arguments, env=variables, cwd=cwd, stdout=stdout, stderr=stderr)
+        for elsewhere in filter(None, (run, profiles, boards)):
+            places.folder(elsewhere, resume)  # Raises now for a bucket that cannot be written to.
+        store = places.store(run)
+        _require_free(store, resume)
+        variables = {
+            **os.environ,
+            environment.USE_SMDEBUG: "false" if debugger_hook_config is False else "true",
+            **{variable: job_files.write(store, *file) for variable, file in documents.items()},
+            **{key: str(value) for key, value in (env or {}).items()},
+        }
+        if not store.exists(layout.ATTEMPTS):
+            job_files.write(store, LAUNCH_FILE, {"start_us": now_us()})
+        process = _start(arguments, env=variables, cwd=cwd, stdout=stdout, stderr=stderr)
+    except BaseException:
+        places.release(wait=False)
+        raise
+    return LocalJob(process, places, store, profiler_document, specs, actions, grace)
+
+
+def _start(arguments: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(arguments, **options)
     except OSError as error:
         raise SMDebugFileNotFoundError(
             f"Cannot start {shlex.join(arguments)}: {error.strerror}. Check its path and cwd."
         ) from None
-    return LocalJob(process, run, profiler_document, specs, actions, grace)
 
 
 def _checked(name: str, value: Any, kind: type) -> Any:
@@ -160,9 +176,9 @@ def _check_hook_document(document: dict[str, Any]) -> bool:
 def _require_free(store: LocalStore, resume: bool) -> None:
     check_writable("out_dir", store.root)
     if any(attempt.is_running() for attempt in read_attempts(store)):
-        raise SMDebugRuntimeError(f"A job is writing to {store.root}. Choose a new out_dir.")
+        raise SMDebugRuntimeError(f"A job is writing to {store.name}. Choose a new out_dir.")
     if not resume and any(map(store.exists, (layout.ATTEMPTS, layout.COLLECTIONS))):
         raise SMDebugRuntimeError(
-            f"{store.root} already holds a run, which is never overwritten. Choose a new out_dir, "
+            f"{store.name} already holds a run, which is never overwritten. Choose a new out_dir, "
             "or continue that run with hook_parameters={'resume': 'true'}."
         )

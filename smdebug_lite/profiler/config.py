@@ -22,6 +22,7 @@ from smdebug_lite.core.values import (
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.profiler.ranges import DataloaderRange, ProfilingRange, PythonRange, cProfileTimer
 from smdebug_lite.storage.config_file import parse_config
+from smdebug_lite.storage.store import is_remote, location
 
 SAGEMAKER_OUTPUT = "/opt/ml/output/profiler"
 SHORTEST_INTERVAL_MS = 100
@@ -141,8 +142,12 @@ def _noting(mistakes: list[str], outcome: str) -> Iterator[None]:
 
 
 def _folder(path: object) -> str:
+    if is_remote(path):
+        return location("LocalPath", path)
     if not isinstance(path, str) or not path.strip() or "://" in path:
-        raise SMDebugValueError(f"LocalPath must name a local folder, not {path!r:.80}.")
+        raise SMDebugValueError(
+            f"LocalPath must name a local folder or s3://..., not {path!r:.80}."
+        )
     return os.path.expanduser(to_text("LocalPath", path))
 
 

@@ -20,7 +20,7 @@ from smdebug_lite.storage.system_file import Metric, Reading
 # slowdown, power brake. The others (idle, clocks set by the user) are not throttling.
 _THROTTLED = 0x04 | 0x08 | 0x20 | 0x40 | 0x80
 _DIE_SENSOR = 0
-_ORDER = "CUDA_DEVICE_ORDER"
+_ORDER = environment.GPU_ORDER
 
 
 class _Device(NamedTuple):

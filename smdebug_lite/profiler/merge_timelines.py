@@ -14,6 +14,7 @@ from smdebug_lite.profiler import drawing
 from smdebug_lite.profiler.output import this_node
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
 from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.store import is_remote, local_path
 from smdebug_lite.storage.system_file import SystemEvent
 from smdebug_lite.storage.trace_tracks import write_chrome_trace
 from smdebug_lite.storage.xplane import write_xplane
@@ -37,7 +38,8 @@ class MergedTimeline:
     """Merges the profiler output in `path`, or only its files whose names end as the filter says.
 
     The result goes into `output_directory` for Perfetto, and into its folder `tensorboard` for
-    TensorBoard's trace viewer. `output_directory` defaults to `path`.
+    TensorBoard's trace viewer. `output_directory` defaults to `path`, or for one in S3 to
+    the working folder.
     """
 
     def __init__(
@@ -49,7 +51,8 @@ class MergedTimeline:
         self._framework = LocalAlgorithmMetricsReader(path)
         self._system = LocalSystemMetricsReader(path)
         self._suffixes = file_suffix_filter
-        self._output = Path(output_directory or path).expanduser()
+        here = os.curdir if is_remote(path) else path
+        self._output = Path(local_path("output_directory", output_directory or here))
 
     def merge_timeline(
         self,

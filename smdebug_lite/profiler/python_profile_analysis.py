@@ -15,13 +15,14 @@ from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.exceptions import (
     DamagedRecord,
     SMDebugFileNotFoundError,
-    SMDebugNotImplementedError,
     SMDebugValueError,
 )
 from smdebug_lite.profiler.config import CPROFILE, PYINSTRUMENT
 from smdebug_lite.profiler.profiler_data_to_pandas import table
 from smdebug_lite.profiler.python_profilers import STATS_FILE
 from smdebug_lite.profiler.stats_file import read_call_tree, read_stats
+from smdebug_lite.storage.s3.mirror import Mirror
+from smdebug_lite.storage.store import is_remote, location
 from smdebug_lite.storage.trace_files import warn_of_damage
 
 if TYPE_CHECKING:
@@ -112,11 +113,10 @@ class _Analysis(Generic[_Result]):
     def __init__(
         self, local_profile_dir: str | os.PathLike[str], s3_path: str | None = None
     ) -> None:
-        if s3_path is not None:
-            raise SMDebugNotImplementedError(
-                f"Profiles are read from a local folder. Copy {s3_path} here first."
-            )
-        self._folder = Path(local_profile_dir).expanduser().absolute()
+        where = location("The profiles' folder", s3_path or local_profile_dir)
+        run, inside, below = where.partition("/framework/")
+        self._mirror = Mirror.of(run) if is_remote(where) else None
+        self._folder = Path(self._mirror.folder + inside + below if self._mirror else where)
         if not self._folder.is_dir():
             raise SMDebugFileNotFoundError(
                 f"There is no folder {self._folder}. Give the run's folder, or its "

@@ -14,13 +14,14 @@ from typing import Any
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.exceptions import (
     SMDebugFileNotFoundError,
-    SMDebugNotImplementedError,
     SMDebugValueError,
 )
 from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
 from smdebug_lite.profiler.thinning import WHOLE_STEPS
 from smdebug_lite.profiler.utils import TimeUnits, to_microseconds
 from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.s3.mirror import Mirror
+from smdebug_lite.storage.store import is_remote, location
 from smdebug_lite.storage.system_file import SystemEvent, list_system_files, read_system_file
 from smdebug_lite.storage.trace_reader import (
     TraceEvent,
@@ -38,11 +39,9 @@ _TRIES = 3
 
 class _Reader:
     def __init__(self, path: str | os.PathLike[str], use_in_memory_cache: bool = False) -> None:
-        if "://" in os.fspath(path):
-            raise SMDebugNotImplementedError(
-                f"Profiles are read from a local folder. Copy {os.fspath(path)} here first."
-            )
-        self.root = Path(path).expanduser().absolute()
+        where = location("path", path)
+        self._mirror = Mirror.of(where) if is_remote(where) else None
+        self.root = Path(self._mirror.folder if self._mirror else where)
         if not self.root.is_dir():
             raise SMDebugFileNotFoundError(
                 f"There is no folder {os.fspath(path)}. Give the run's folder, or the LocalPath "
@@ -53,7 +52,8 @@ class _Reader:
 
     def refresh_event_file_list(self) -> None:
         """List the files again."""
-        raise NotImplementedError
+        if self._mirror:
+            self._mirror.refresh()
 
     def _load(self, path: Path, read: Callable[[], Any]) -> Any:
         if self._cache is None:
@@ -69,6 +69,7 @@ class LocalSystemMetricsReader(_Reader):
 
     def refresh_event_file_list(self) -> None:
         """List the files again."""
+        super().refresh_event_file_list()
         self._files = list_system_files(self.root)
 
     def get_timestamp_of_first_available_file(self) -> int:
@@ -107,6 +108,7 @@ class LocalAlgorithmMetricsReader(_Reader):
 
     def refresh_event_file_list(self) -> None:
         """List the files again."""
+        super().refresh_event_file_list()
         self._files = list_trace_files(self.root)
 
     def get_timestamp_of_first_available_file(self) -> int:

@@ -10,7 +10,7 @@ from smdebug_lite.exceptions import NoMoreProfilerData
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import location, open_store
 from smdebug_lite.storage.system_file import SystemEvent
 from smdebug_lite.storage.trace_reader import TraceEvent
 
@@ -22,9 +22,10 @@ class ProfilerTrial:
 
     def __init__(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         self.path = os.fspath(path)
+        self._store = open_store(location("path", path))
         self._system = LocalSystemMetricsReader(path)
         self._framework = LocalAlgorithmMetricsReader(path)
-        self.name = name or self._system.root.name
+        self.name = name or os.path.basename(self._store.root)
 
     def __repr__(self) -> str:
         return f"ProfilerTrial({self.path!r})"
@@ -51,7 +52,10 @@ class ProfilerTrial:
     def job_finished(self) -> bool:
         """Whether the job has ended or was killed, so that no more will be written."""
         root = self._system.root
-        latest = {attempt.worker: attempt for attempt in read_attempts(LocalStore(str(root)))}
+        self._system.refresh_event_file_list()
+        # In S3, a job's last files may come after its death.
+        attempts = () if self._store.remote else read_attempts(self._store)
+        latest = {attempt.worker: attempt for attempt in attempts}
         gone = bool(latest) and all(attempt.is_running() is False for attempt in latest.values())
         return gone or trace_layout.has_ended(root)
 

@@ -26,6 +26,7 @@ from smdebug_lite.profiler.profiler_config_parser import ProfilerConfigParser, c
 from smdebug_lite.profiler.python_profilers import Files, write_python_profile
 from smdebug_lite.profiler.thinning import SampleThinner, SpanThinner
 from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.places import Places
 
 if TYPE_CHECKING:
     from smdebug_lite.profiler.sampler import Sampler
@@ -54,7 +55,7 @@ class Writer:
         self._inbox, self._faults, self._on_config = inbox, faults, on_config
         self._run_dir, self._rank = run_dir, rank
         self._working_dir = os.path.abspath("")  # The script may change it later.
-        self._base_us = now_us()
+        self._base_us, self._places = now_us(), Places()
         self._config: ProfilerConfig | None = None
         self._output: Output | None = None
         self._sampler: Sampler | None = None
@@ -96,6 +97,7 @@ class Writer:
             self._faults.report("profiler files not finished", message)
             self._stop_sampler()
         self._inbox.report_drops(self._faults)
+        self._places.release()
 
     def _run(self) -> None:
         while not self._closing:
@@ -151,7 +153,7 @@ class Writer:
             self._on_config(None, None)
             return
         folder = config.path_for(self._run_dir)
-        root = Path(self._working_dir, folder)
+        root = Path(self._working_dir, self._places.folder(folder))
         if self._output is None or self._output.root != root:
             if self._output is not None:
                 self._output.close()

@@ -5,13 +5,16 @@ from smdebug_lite.rules.catalog import RuleSpec
 from smdebug_lite.rules.checking import check
 from smdebug_lite.rules.custom import load_rule
 from smdebug_lite.rules.findings import Finding, Status
+from smdebug_lite.rules.reports import CreateXgboostReport, ProfilerReport
 from smdebug_lite.rules.rule import Rule
 from smdebug_lite.rules.rule_invoker import invoke_rule
 
 __all__ = [
     "SMS",
+    "CreateXgboostReport",
     "Email",
     "Finding",
+    "ProfilerReport",
     "Rule",
     "RuleSpec",
     "Status",

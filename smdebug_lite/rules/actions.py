@@ -25,7 +25,7 @@ from smdebug_lite.rules import sns
 from smdebug_lite.rules.findings import Finding, Status
 from smdebug_lite.storage.attempts import read_attempts
 from smdebug_lite.storage.stop_request import request_stop
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import Store, open_store
 
 # How long the actions may take, once the rules are done.
 PATIENCE_SECONDS = 60.0
@@ -76,7 +76,7 @@ class StopTraining(Action):
             self.action_parameters["training_job_prefix"] = training_job_name
 
     def run(self, finding: Finding, run: str) -> str:
-        store = LocalStore(run)
+        store = open_store(run)
         if not read_attempts(store):
             raise SMDebugRuntimeError(f"No hook of smdebug_lite is writing to {run}.")
         if reason := why_not_to_stop(store, finding):
@@ -85,7 +85,7 @@ class StopTraining(Action):
         return STOP_REQUESTED
 
 
-def why_not_to_stop(store: LocalStore, finding: Finding) -> str | None:
+def why_not_to_stop(store: Store, finding: Finding) -> str | None:
     """Why this finding should stop nothing: its training is over, or it is about an earlier one."""
     latest = {attempt.worker: attempt for attempt in read_attempts(store)}.values()
     running = [attempt for attempt in latest if attempt.is_running() is not False]

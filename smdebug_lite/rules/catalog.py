@@ -12,12 +12,12 @@ from smdebug_lite.core.values import closest, split_patterns
 from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
 from smdebug_lite.rules.actions import AnyAction, StopTraining, as_actions
 from smdebug_lite.rules.builtin import DEFAULT_RULES, PROFILER_RULES, TENSOR_RULES
+from smdebug_lite.rules.builtin.pages import PROFILER_REPORT, ReportPage
 from smdebug_lite.rules.custom import CustomProfilerRule, CustomRule
 from smdebug_lite.rules.detector import Detector
 from smdebug_lite.rules.diagnosis.rules import VITALS_RULES
 from smdebug_lite.rules.rule import Rule
 
-PROFILER_REPORT = "ProfilerReport"
 DEFAULT = "Default"
 
 BUILT_IN = {kind.__name__: kind for kind in (*TENSOR_RULES, *PROFILER_RULES, *VITALS_RULES)}
@@ -151,6 +151,8 @@ def _members(name: str, spec: RuleSpec) -> list[Detector]:
         kind, own = by_folded[key.lower()]
         given[kind][own] = value
     members = [kind(parameters) for kind, parameters in given.items()]
+    if name == PROFILER_REPORT:
+        members.append(ReportPage(spec.parameters))
     for member in members:
         member.part_of = spec.name or name
     return members

@@ -173,4 +173,4 @@ class CustomProfilerRule(CustomRule):
             self._waiting.append(step)
 
     def _trial(self) -> Any:
-        return create_trial(self.source.profiler_dir, profiler=True)
+        return create_trial(self.source.profiler_path, profiler=True)

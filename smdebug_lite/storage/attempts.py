@@ -9,7 +9,7 @@ import platform
 from dataclasses import dataclass, field, fields
 
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import Store
 
 
 def machine() -> str:
@@ -79,7 +79,7 @@ def sigterm_file(attempt_file: str) -> str:
     return attempt_file.removesuffix(".json") + ".sigterm"
 
 
-def read_attempt(store: LocalStore, key: str) -> Attempt | None:
+def read_attempt(store: Store, key: str) -> Attempt | None:
     """The attempt in one file; None if that is missing or unreadable."""
     try:
         content = json.loads(store.read(key))
@@ -92,8 +92,8 @@ def read_attempt(store: LocalStore, key: str) -> Attempt | None:
     return attempt
 
 
-def read_attempts(store: LocalStore) -> list[Attempt]:
+def read_attempts(store: Store) -> list[Attempt]:
     """Every readable attempt, oldest first. smdebug's own runs have none."""
     names = filter(layout.parse_attempt_name, store.list(layout.ATTEMPTS))
-    attempts = (read_attempt(store, f"{layout.ATTEMPTS}/{name}") for name in names)
+    attempts = store.each(lambda name: read_attempt(store, f"{layout.ATTEMPTS}/{name}"), names)
     return [attempt for attempt in attempts if attempt]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 
 from smdebug_lite.core.vitals import Incident
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import LocalStore, Store
 
 FOLDER = "incidents"
 
@@ -26,7 +26,7 @@ def write_incident(store: LocalStore, attempt: int, number: int, incident: Incid
     store.put(incident_key(attempt, number, incident.worker), content.encode())
 
 
-def read_incidents(store: LocalStore, on_damage: Callable[[str, str], None]) -> list[Incident]:
+def read_incidents(store: Store, on_damage: Callable[[str, str], None]) -> list[Incident]:
     """Every incident, in the order of writing."""
     incidents = []
     for name in filter(_NAME.fullmatch, store.list(FOLDER)):

@@ -146,10 +146,15 @@ def split_index(data: bytes) -> tuple[bytes, bytes]:
     return (head[0] + b"}", data[head.end() : end]) if head else (data, b"")
 
 
+def has_checksum(data: bytes) -> bool:
+    """Whether an index file ends with a checksum, as all of ours do."""
+    return data.startswith(_CHECKSUM_KEY, len(data) - _CHECKSUM_BYTES)
+
+
 def _checked_length(data: bytes) -> int:
     """How many bytes come before the checksum, which must hold. smdebug's files have none."""
     end = len(data) - _CHECKSUM_BYTES
-    if not data.startswith(_CHECKSUM_KEY, end):
+    if not has_checksum(data):
         return len(data)
     if data[end:] != _CHECKSUM % extend(0, data[:end]):
         raise DamagedRecord("it fails its checksum")

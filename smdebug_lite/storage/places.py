@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from smdebug_lite.core import environment
 from smdebug_lite.storage.store import LocalStore, is_remote
 
 if TYPE_CHECKING:
@@ -46,3 +47,18 @@ class Places:
                 return hold
         self._holds.append(Hold(address, resume))
         return self._holds[-1]
+
+
+def local_side(where: str) -> LocalStore:
+    """A location's folder on this host, which for an address someone else must be keeping."""
+    if not is_remote(where):
+        return LocalStore(where)
+    from smdebug_lite.storage.s3.spool import Spool
+
+    return Spool.of(where).run
+
+
+def to_follow(where: str, world_size: int) -> str:
+    """Where a job's live diagnosis reads: in the spool, unless other hosts have their own."""
+    alone = world_size == 1 or os.environ.get(environment.LOCAL_WORLD_SIZE) == str(world_size)
+    return local_side(where).root if alone else where

@@ -25,7 +25,7 @@ from smdebug_lite.storage.attempts import (
 from smdebug_lite.storage.index import StepIndex, check_format
 from smdebug_lite.storage.launch import Launch
 from smdebug_lite.storage.series import SeriesReader
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import LocalStore, Store
 from smdebug_lite.storage.vitals import VitalsReader
 
 _SIGNS_OF_USE = (layout.END_MARKER, layout.INDEX, layout.COLLECTIONS)
@@ -117,7 +117,7 @@ def wait_until_filled(store: LocalStore, key: str) -> None:
             time.sleep(0.01)
 
 
-def read_format_version(store: LocalStore) -> int:
+def read_format_version(store: Store) -> int:
     """The version in the run's own file; 0 for a run that smdebug wrote."""
     try:
         return int(json.loads(store.read(layout.RUN_FILE))["format_version"])
@@ -154,14 +154,14 @@ def _lead(
     used = bool(names) or any(map(store.exists, _SIGNS_OF_USE))
     if used and not (resume or launch.restarts(attempts, store.exists(layout.END_MARKER))):
         raise FolderTaken(
-            f"out_dir {store.root} already holds a run, which is never overwritten. Choose a new "
+            f"out_dir {store.name} already holds a run, which is never overwritten. Choose a new "
             'folder, or continue that run with resume=True (in a config: "resume": true in '
             "HookParameters)."
         )
     attempt.number = 1 + max((number for number, _ in names), default=-1)
     if (used or resume) and count:
         check_format(read_format_version(store))
-        _continue_counting(store, attempt, attempts)
+        continue_counting(store, attempt, attempts)
 
 
 def _in_use(store: LocalStore, pid: int | None) -> FolderTaken:
@@ -171,13 +171,13 @@ def _in_use(store: LocalStore, pid: int | None) -> FolderTaken:
     elif pid is not None:
         owner = f"process {pid}"
     error = FolderTaken(
-        f"out_dir {store.root} is being written by {owner}. Choose a new folder, or {fix}."
+        f"out_dir {store.name} is being written by {owner}. Choose a new folder, or {fix}."
     )
     error.running = True
     return error
 
 
-def _continue_counting(store: LocalStore, attempt: Attempt, attempts: list[Attempt]) -> None:
+def continue_counting(store: Store, attempt: Attempt, attempts: list[Attempt]) -> None:
     """Count on from the last step that left a trace, which a killed job may not have noted."""
     last = max(attempts, key=lambda a: a.next_step, default=attempt)
     step, mode_steps = last.next_step, dict(last.next_mode_steps)
@@ -195,16 +195,17 @@ def _count_from(attempt: Attempt, step: int, mode_steps: dict[str, int]) -> None
     attempt.first_mode_steps, attempt.next_mode_steps = dict(mode_steps), dict(mode_steps)
 
 
-def _watched_from(store: LocalStore, first: int) -> list[StepId]:
+def _watched_from(store: Store, first: int) -> list[StepId]:
     blocks = VitalsReader(store, on_damage=lambda key, why: None).new_blocks()
     ends = (rows[-1] for _, table, rows in blocks if table.table == STEPS and len(rows))
     steps = (StepId(int(row["global_step"]), ModeKeys.TRAIN, int(row["step"])) for row in ends)
     return [at for at in steps if at.step >= first]
 
 
-def _steps_from(store: LocalStore, first: int) -> list[StepId]:
+def _steps_from(store: Store, first: int) -> list[StepId]:
     found = []
-    for folder in store.list(layout.INDEX):
+    folders = filter(str.isdecimal, store.list(layout.INDEX))
+    for folder in (name for name in folders if int(name) >= first // 1000):
         for name in store.list(f"{layout.INDEX}/{folder}"):
             parsed = layout.parse_index_name(name)
             if parsed and parsed[0] >= first:

@@ -21,8 +21,6 @@ from smdebug_lite.storage import layout, tfrecord
 from smdebug_lite.storage.events import DTYPE_CODES
 from smdebug_lite.storage.store import LocalStore, Store
 
-SEGMENT_BYTES = LocalStore.segment_bytes
-
 _BLOCK_START = b'{"name": '
 _MODE_NUMBERS = bytes(mode.value for mode in ModeKeys)
 

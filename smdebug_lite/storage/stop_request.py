@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from smdebug_lite.core.clock import now_us
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import Store
 
 # Says that the job should stop, and why.
 REQUEST = "stop_request.json"
@@ -18,24 +18,24 @@ OFFERS = "stop_offers"
 _MAX_BYTES = 4096
 
 
-def request_stop(store: LocalStore, reason: str) -> None:
+def request_stop(store: Store, reason: str) -> None:
     """Ask the job that is writing this run to stop. A job that starts later is not affected."""
     content = {"reason": reason[:500], "id": os.urandom(8).hex(), "time_us": now_us()}
     store.put(REQUEST, json.dumps(content).encode())
 
 
-def offer_step(store: LocalStore, attempt: int, rank: int, step: int) -> None:
+def offer_step(store: Store, attempt: int, rank: int, step: int) -> None:
     """Promise not to begin this step before all workers' offers are known."""
     store.put(f"{OFFERS}/{attempt}_{rank}_{step}", b"")
 
 
-def offered_steps(store: LocalStore, attempt: int) -> dict[int, int]:
+def offered_steps(store: Store, attempt: int) -> dict[int, int]:
     """The offers so far, by rank."""
     names = (re.fullmatch(rf"{attempt}_(\d+)_(\d+)", name) for name in store.names(OFFERS))
     return {int(name[1]): int(name[2]) for name in names if name}
 
 
-def read_note(store: LocalStore, key: str) -> dict[str, Any]:
+def read_note(store: Store, key: str) -> dict[str, Any]:
     """The JSON object in a small file; nothing if that is missing or unreadable."""
     try:
         content = json.loads(store.read_range(key, 0, _MAX_BYTES))

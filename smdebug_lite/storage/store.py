@@ -89,6 +89,7 @@ class Store(ABC):
 
     def __init__(self, root: str) -> None:
         self.root = root
+        self.name = root  # As its user knows it.
 
     def path(self, key: str) -> str:
         """Where `key` lies."""

@@ -19,8 +19,7 @@ import numpy as np
 from smdebug_lite.core.vitals import Layout
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import tfrecord
-from smdebug_lite.storage.series import SEGMENT_BYTES
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import LocalStore, Store
 
 FOLDER = "vitals"
 
@@ -53,7 +52,7 @@ class VitalsWriter:
 
     def write(self, blocks: dict[Layout, np.ndarray]) -> None:
         """Append a block for each layout, in one write."""
-        if self._segment_bytes >= SEGMENT_BYTES:
+        if self._segment_bytes >= self._store.segment_bytes:
             self._segment, self._segment_bytes = self._segment + 1, 0
             self._described.clear()
         records = []
@@ -63,11 +62,11 @@ class VitalsWriter:
             records.append(tfrecord.frame(json.dumps(head).encode() + b"\n" + rows.tobytes()))
         key = f"{FOLDER}/{self._attempt:06}_{self._segment:06}_{self._worker}.vitals"
         if self._segment_bytes and not self._store.exists(key):  # It was deleted, layouts and all.
-            self._segment_bytes = SEGMENT_BYTES
+            self._segment_bytes = self._store.segment_bytes
             self.write(blocks)
             return
         data, written = b"".join(records), self._segment_bytes
-        self._segment_bytes = SEGMENT_BYTES
+        self._segment_bytes = self._store.segment_bytes
         self._store.append(key, (data,))
         self._segment_bytes = written + len(data)
 
@@ -75,7 +74,7 @@ class VitalsWriter:
 class VitalsReader:
     """Follows a run's segments. `on_damage` gets a file's key and what is wrong with it."""
 
-    def __init__(self, store: LocalStore, on_damage: Callable[[str, str], None]) -> None:
+    def __init__(self, store: Store, on_damage: Callable[[str, str], None]) -> None:
         self._store, self._on_damage = store, on_damage
         self._read_up_to: dict[str, int] = {}
         self._layouts: dict[tuple[str, int], Layout] = {}

@@ -4,6 +4,15 @@ from smdebug_lite.trials.opening import create_trial
 from smdebug_lite.trials.refreshing import no_refresh, refresh
 from smdebug_lite.trials.steps import StepState
 from smdebug_lite.trials.tensor import Tensor
-from smdebug_lite.trials.trial import LocalTrial, Trial
+from smdebug_lite.trials.trial import LocalTrial, S3Trial, Trial
 
-__all__ = ["LocalTrial", "StepState", "Tensor", "Trial", "create_trial", "no_refresh", "refresh"]
+__all__ = [
+    "LocalTrial",
+    "S3Trial",
+    "StepState",
+    "Tensor",
+    "Trial",
+    "create_trial",
+    "no_refresh",
+    "refresh",
+]

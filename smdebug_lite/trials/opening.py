@@ -6,9 +6,9 @@ import os
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from smdebug_lite.core.values import to_float
-from smdebug_lite.storage.store import location, open_store
+from smdebug_lite.storage.store import S3, is_remote, location, open_store
 from smdebug_lite.trials.finding import require_run
-from smdebug_lite.trials.trial import LocalTrial, StepRange
+from smdebug_lite.trials.trial import LocalTrial, S3Trial, StepRange
 
 if TYPE_CHECKING:
     from smdebug_lite.profiler.trial import ProfilerTrial
@@ -66,4 +66,7 @@ def create_trial(
         from smdebug_lite.profiler.trial import ProfilerTrial
 
         return ProfilerTrial(folder, name)
+    if is_remote(folder):
+        bucket, _, prefix = folder.removeprefix(S3).partition("/")
+        return S3Trial(name, bucket, prefix, range_steps)
     return LocalTrial(name, folder, range_steps)

@@ -46,10 +46,11 @@ class Summaries:
         self.workers = {worker for _, worker, summary in self._found.values() if summary.series}
         # Every attempt has ended in good order, so nothing else need be looked for.
         self.whole = bool(summaries) and sum(s.closed for s in summaries) == len(self.attempts)
+        self.whole &= self._steps <= UNSEEN_STEPS
 
     def index_files(self) -> list[IndexFile] | None:
         """All the run's index files, in order, if they are known without listing them."""
-        if not self.whole or self._steps > UNSEEN_STEPS:
+        if not self.whole:
             return None
         files = set()
         for _, worker, summary in self._found.values():

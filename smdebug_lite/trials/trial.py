@@ -302,6 +302,21 @@ class LocalTrial(Trial):
         super().__init__(name, store, range_steps)
 
 
+class S3Trial(LocalTrial):
+    """The run below a prefix in a bucket."""
+
+    def __init__(
+        self,
+        name: str,
+        bucket_name: str,
+        prefix_name: str,
+        range_steps: StepRange | None = None,
+        *,
+        cache: bool = False,
+    ) -> None:
+        super().__init__(name, f"s3://{bucket_name}/{prefix_name}", range_steps)
+
+
 def _kept_steps(range_steps: StepRange | None) -> range:
     if range_steps is None:
         return range(NO_END)

@@ -14,7 +14,7 @@ from smdebug_lite.exceptions import DamagedRecord, SMDebugValueError
 from smdebug_lite.profiler.verifying import FOREIGN, verify_profiles
 from smdebug_lite.storage import incidents, layout, tfrecord, vitals
 from smdebug_lite.storage.attempts import read_attempt
-from smdebug_lite.storage.index import StepIndex, check_format
+from smdebug_lite.storage.index import StepIndex, check_format, has_checksum
 from smdebug_lite.storage.run_folder import read_format_version
 from smdebug_lite.storage.s3.mirror import FOLDERS as PROFILES
 from smdebug_lite.storage.s3.mirror import Mirror
@@ -125,7 +125,9 @@ class _Verifier:
     def _step(self, key: str) -> None:
         step, worker = layout.parse_index_name(key.rpartition("/")[2]) or (0, "")
         self._done += self._left.pop(events := layout.event_file(step, worker), 0)
-        index = StepIndex.decode(self._store.read(key), step)
+        index = StepIndex.decode(data := self._store.read(key), step)
+        if index.format_version and not has_checksum(data):
+            raise DamagedRecord("its checksum is missing")
         if is_copy(index, worker):
             return self._verdict.foreign.append(key)
         StepTable().contents(index)

@@ -20,7 +20,7 @@ from smdebug_lite.core.vitals import (
     ParameterVitals,
 )
 from smdebug_lite.exceptions import InvalidWorker, SMDebugValueError
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import Store
 from smdebug_lite.storage.vitals import VitalsReader, row_type
 from smdebug_lite.trials.vitals_parts import Wholes
 
@@ -99,7 +99,7 @@ class Vitals:
 class VitalsFollower:
     """Holds what has been read of a run's vitals, and reads on when asked."""
 
-    def __init__(self, store: LocalStore, on_damage: Callable[[str, str], None]) -> None:
+    def __init__(self, store: Store, on_damage: Callable[[str, str], None]) -> None:
         self._reader = VitalsReader(store, on_damage)
         self._tables: dict[str, dict[str, dict[tuple[Any, ...], Any]]] = {}
         self._wholes: dict[tuple[Any, ...], Wholes] = {}

@@ -185,9 +185,9 @@ def test_profiling_is_switched_on_changed_and_off_in_mid_run(start):
         job.disable_profiling()
 
 
-def test_the_rules_collections_join_the_hooks(start, warned):
+def test_the_rules_collections_join_the_hooks(start):
     own = [CollectionConfig("gradients", {"save_interval": "7"})]
-    hook = DebuggerHookConfig("s3://bucket/debug", "/opt/ml/output/tensors", None, own)
+    hook = DebuggerHookConfig(None, "/opt/ml/output/tensors", None, own)
     rules = [
         Rule.sagemaker(rule_configs.vanishing_gradient()),
         Rule.sagemaker(rule_configs.dead_relu()),
@@ -204,7 +204,6 @@ def test_the_rules_collections_join_the_hooks(start, warned):
         "UnchangedTensor": {"include_regex": "conv"},
     }
     assert job.wait(60) == 0 and job.trial.tensor("gradient/w").steps() == [0, 7]
-    assert "uploads nothing to s3://bucket/debug" in warned[0]
 
 
 def test_a_run_is_resumed_only_on_request(start):

@@ -15,7 +15,7 @@ from smdebug_lite.storage.s3.spool import Spool
 from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
 from smdebug_lite.storage.stop_request import request_stop
 from smdebug_lite.trials import create_trial
-from tests.boards import scalars
+from tests.boards import read_board
 from tests.capture.toy_hook import ToyHook
 from tests.scripts import start_script
 from tests.waiting import wait_until
@@ -50,7 +50,10 @@ def test_a_run_arrives_whole_and_in_order_and_leaves_no_spool(bucket, server, tm
     assert sum("partNumber" in request.query for request in server.requests) == 3
     assert_whole(bucket.run, 6)
     assert main(["verify", bucket.run]) == 0
-    assert len(scalars(bucket.download(tmp_path) / "tensorboard" / "GLOBAL")["scalar/x"]) == 6
+    assert (
+        len(read_board(bucket.download(tmp_path) / "tensorboard" / "GLOBAL").Scalars("scalar/x"))
+        == 6
+    )
     assert not [key for key in bucket.keys() if key.endswith((".tmp", layout.CLAIM))]
 
     with pytest.raises(SMDebugRuntimeError, match=f"{bucket.run} already holds a run"):
@@ -175,7 +178,10 @@ def test_two_hosts_share_a_run_and_the_last_ends_it(bucket, tmp_path, monkeypatc
 
 
 def test_profiler_output_has_an_address_of_its_own(bucket, tmp_path, monkeypatch):
-    config = {"ProfilingIntervalInMilliseconds": 100, "ProfilingParameters": {"LocalPath": bucket.run}}
+    config = {
+        "ProfilingIntervalInMilliseconds": 100,
+        "ProfilingParameters": {"LocalPath": bucket.run},
+    }
     (tmp_path / "p.json").write_text(json.dumps(config))
     monkeypatch.setenv(environment.PROFILER_CONFIG, str(tmp_path / "p.json"))
     with ToyHook(tmp_path / "a", tensorboard_dir=f"s3://{bucket.name}/boards") as hook:

@@ -92,6 +92,8 @@ class FlightLog:
                 keep = Keep(
                     f"capture/{name}", (CAPTURES,), raw, not raw, () if raw else _STATISTICS
                 )
+                if raw and is_data:
+                    step.file.index.private.append(keep.name)
                 if self._recorder.save_own(step, keep, value):
                     incident.saved.append(keep.name)
                     incident.saved_at = step.at.step

@@ -31,6 +31,7 @@ class Watching(BaseHook):
         *,
         overhead_budget: float = 0.01,
         save_data: bool = True,
+        upload_batches: bool = False,
         max_capture_bytes: int = 1 << 30,
         stall_seconds: float = 60,
         listener: Listener | None = None,
@@ -44,6 +45,7 @@ class Watching(BaseHook):
                 f"not {overhead_budget!r}."
             )
         self._save_data = to_bool("save_data", save_data)
+        self._upload_batches = to_bool("upload_batches", upload_batches)
         self._max_capture_bytes = to_int("max_capture_bytes", max_capture_bytes)
         self._stall_seconds = to_float("stall_seconds", stall_seconds, positive=True)
         self._listener = listener
@@ -82,7 +84,9 @@ class Watching(BaseHook):
         super()._start(resume, max_buffer_bytes)
         if self.dry_run or self._foreign:
             return
-        options = self.tensorboard_dir, self._save_data, self._max_capture_bytes
+        if self._upload_batches:
+            self._to.places.send_batches()
+        options = self._to.boards, self._save_data, self._max_capture_bytes
         log = FlightLog(self._recorder, *options) if self._recorder else None
         self._flight = Flight(
             log, self._profiler, self._listener, self._overhead_budget, self._stall_seconds

@@ -10,14 +10,14 @@ from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import read_attempts
 from smdebug_lite.storage.run_folder import continue_counting
 from smdebug_lite.storage.s3.store import S3Store
-from smdebug_lite.storage.stop_request import NOTES
+from smdebug_lite.storage.stop_request import REQUEST
 from smdebug_lite.storage.store import LocalStore
 
 
 def seed(local: LocalStore, remote: S3Store) -> None:
     """Afterwards the spool is refused, joined or resumed just as the run in S3 would be."""
     tops = remote.names("")
-    keys = [key for key in (layout.RUN_FILE, *NOTES) if key in tops]
+    keys = [key for key in (layout.RUN_FILE, REQUEST) if key in tops]
     for folder in (layout.ATTEMPTS, layout.COLLECTIONS):
         keys += (key for key, _ in remote.walk(folder)) if folder.split("/")[0] in tops else ()
     keys = [key for key in keys if not is_own(local, key)]

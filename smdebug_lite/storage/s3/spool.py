@@ -140,7 +140,7 @@ class SpoolWriter(LocalStore):
 
     def __init__(self, spool: Spool) -> None:
         super().__init__(spool.run.root)
-        self._spool, self._cap = spool, spool.cap_bytes
+        self._spool, self._cap, self.name = spool, spool.cap_bytes, spool.address
         self._measure()
 
     def _write(self, key: str, mode: str, parts: Iterable[Buffer], opener: Any = None) -> None:

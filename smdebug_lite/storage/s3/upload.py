@@ -23,6 +23,7 @@ from smdebug_lite.storage.index import StepIndex
 from smdebug_lite.storage.s3.client import Refused
 from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
 from smdebug_lite.storage.s3.withholding import copy_public, public_index
+from smdebug_lite.storage.stop_request import REQUEST
 from smdebug_lite.storage.store import LocalStore
 
 # S3 cannot append, so a file that grows is sent whole again: this seldom, and at this rate at most.
@@ -68,6 +69,7 @@ class Upload:
         if attempts and not running:  # What a killed job's timeline had come to.
             rest += (key for key, _ in local.walk(_TIMELINES) if key.endswith(layout.GROWING))
         alarm = any(key.startswith(INCIDENTS) and key not in self.sent for key in rest)
+        self._send_files([REQUEST], at_once=True)
         everything |= bool(attempts) and not running
         self._send_files(self._keys(_NEEDED_BY_STEPS), everything or bool(steps))
         self._send_steps(steps)
@@ -82,6 +84,10 @@ class Upload:
         if attempts and not running and self._judged != attempts:
             self._mark_end(attempts)
             self._judged = attempts
+
+    def has_sent(self, key: str) -> bool:
+        """Whether S3 lacks nothing of this file."""
+        return self._version(key) in (None, self.sent.get(key, [None])[0])
 
     def send_step(self, source: LocalStore, step: Step) -> None:
         """Send one step at once."""
@@ -224,7 +230,7 @@ class Upload:
 
     def _snapshot(self, key: str) -> tuple[Version, bytes] | None:
         with contextlib.suppress(FileNotFoundError):
-            if (version := self._version(key)) and version != self.sent.get(key, [None])[0]:
+            if (version := self._version(key)) and not self.has_sent(key):
                 return version, self._local.read(key)
         return None
 

@@ -17,10 +17,10 @@ from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.s3 import spool as spools
 from smdebug_lite.storage.s3.client import Refused
-from smdebug_lite.storage.s3.seeding import is_own, put_copy
+from smdebug_lite.storage.s3.seeding import put_copy
 from smdebug_lite.storage.s3.store import S3Store
 from smdebug_lite.storage.s3.upload import Step, Upload
-from smdebug_lite.storage.stop_request import NOTES
+from smdebug_lite.storage.stop_request import OFFERS, REQUEST
 
 PASS_SECONDS = 2.0
 LINGER_SECONDS = 600.0
@@ -37,7 +37,7 @@ class Uploader:
         self._spool = spool
         self._remote = S3Store(spool.address, patient=False)
         self._upload = Upload(spool.run, self._remote, self._note_progress)
-        self._notes: dict[str, bytes] = {}
+        self._request = b""
         self._sent_bytes, self._moved_at, self._told_at = 0, time.monotonic(), 0.0
         self._error: Exception | None = None
         self._telling = threading.Lock()
@@ -70,7 +70,7 @@ class Uploader:
         try:
             self._upload.batches = self._spool.files.exists(spools.WITH_BATCHES)
             self._upload.send(everything)
-            self._fetch_notes()
+            self._relay_stop()
             self._error = None
         except (SMDebugError, OSError) as error:
             self._error = error
@@ -79,15 +79,17 @@ class Uploader:
         self._tell(began)
         return self._error is None
 
-    def _fetch_notes(self) -> None:
-        """A request to stop may come from anywhere."""
+    def _relay_stop(self) -> None:
+        """A request to stop may come from anywhere, and then the other hosts' offers do."""
         run = self._spool.run
-        for key, note in zip(NOTES, self._remote.read_each(NOTES), strict=True):
-            if isinstance(note, bytes) and note != self._notes.get(key):
-                unsent = is_own(run, key) and run.size(key) and key not in self._upload.sent
-                if not unsent and not (run.exists(key) and run.read(key) == note):
-                    put_copy(run, key, note)
-                self._notes[key] = note
+        with contextlib.suppress(FileNotFoundError):
+            request = self._remote.read(REQUEST)
+            if request != self._request and self._upload.has_sent(REQUEST):
+                put_copy(run, REQUEST, request)
+            self._request = request
+        if own := run.names(OFFERS):
+            for name in self._remote.names(OFFERS) - own:
+                put_copy(run, f"{OFFERS}/{name}", b"")
 
     def _make_room(self) -> None:
         run, sent, now = self._spool.run, self._upload.sent, time.monotonic()
