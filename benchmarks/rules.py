@@ -83,7 +83,7 @@ def read_all(folder: str) -> None:
 
 
 def check_all(folder: str, other: str) -> None:
-    """Every tensor rule but the page. None may fire or lack data, since that would spare it work."""
+    """Every tensor rule but the page. None may fire or lack data: that would spare it work."""
     big = "tensor_regex=^layer|^gradient|_input_0"
     parameters = {
         "ExplodingTensor": "collection_names=all",

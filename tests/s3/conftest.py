@@ -39,7 +39,7 @@ class Bucket:
         self.client.create_bucket(Bucket=self.name)
         self.run = f"s3://{self.name}/run"
 
-    def keys(self, prefix="run/"):
+    def listing(self, prefix="run/"):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
         return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
 
@@ -47,7 +47,7 @@ class Bucket:
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
 
     def download(self, folder):
-        for key in self.keys():
+        for key in self.listing():
             os.makedirs((folder / key).parent, exist_ok=True)
             (folder / key).write_bytes(self.read(key))
         return folder / "run"

@@ -38,7 +38,7 @@ def test_captured_batches_are_uploaded_only_on_request(bucket, tmp_path, capsys)
     assert said.count("sync --batches") == 1 and str(tmp_path / "spools") not in said
 
     def leaks():
-        return [key for key in bucket.keys() if struct.pack("<f", SECRET) in bucket.read(key)]
+        return [key for key in bucket.listing() if struct.pack("<f", SECRET) in bucket.read(key)]
 
     trial = create_trial(bucket.run)
     (incident,) = trial.incidents()

@@ -54,11 +54,11 @@ def test_a_run_arrives_whole_and_in_order_and_leaves_no_spool(bucket, server, tm
         len(read_board(bucket.download(tmp_path) / "tensorboard" / "GLOBAL").Scalars("scalar/x"))
         == 6
     )
-    assert not [key for key in bucket.keys() if key.endswith((".tmp", layout.CLAIM))]
+    assert not [key for key in bucket.listing() if key.endswith((".tmp", layout.CLAIM))]
 
     with pytest.raises(SMDebugRuntimeError, match=f"{bucket.run} already holds a run"):
         ToyHook(bucket.run)
-    before = {key: bucket.read(key) for key in bucket.keys("run/index")}
+    before = {key: bucket.read(key) for key in bucket.listing("run/index")}
     with ToyHook(bucket.run, resume=True, **EVERY_STEP) as hook:
         train(hook, 2)
     assert_whole(bucket.run, 8)
@@ -111,13 +111,13 @@ def test_a_job_that_began_in_an_outage_overwrites_no_run(bucket, server, tmp_pat
     with ToyHook(tmp_path / "first", **EVERY_STEP) as hook:
         train(hook, 2)
     assert main(["sync", str(tmp_path / "first"), bucket.run]) == 0
-    before = {key: bucket.read(key) for key in bucket.keys()}
+    before = {key: bucket.read(key) for key in bucket.listing()}
     server.stop()
     with ToyHook(bucket.run, **EVERY_STEP) as hook:
         server.start()
         train(hook, 4)
     assert main(["sync"]) == 2 and "holds another run" in capsys.readouterr().err
-    assert before == {key: bucket.read(key) for key in bucket.keys()}
+    assert before == {key: bucket.read(key) for key in bucket.listing()}
     assert main(["sync", Spool.of(bucket.run).run.root, f"{bucket.run}-2"]) == 0
     assert_whole(f"{bucket.run}-2", 4)
 
@@ -138,7 +138,7 @@ KILLED = """
     import sys, time, numpy as np
     from smdebug_lite import SaveConfig
     from tests.capture.toy_hook import ToyHook
-    hook = ToyHook(sys.argv[1], save_config=SaveConfig(save_interval=1), include_collections=["weights"])
+    hook = ToyHook(sys.argv[1], save_config=SaveConfig(save_interval=1), save_all=True)
     for step in range(5):
         hook.run(w=np.full(3, step, np.float32))
         hook.save_scalar("x", step) if step < 4 else hook.flush()
@@ -169,7 +169,7 @@ def test_two_hosts_share_a_run_and_the_last_ends_it(bucket, tmp_path, monkeypatc
             monkeypatch.setenv(name, str(value))
         hooks.append(ToyHook(bucket.run, include_workers="all", **EVERY_STEP))
         train(hooks[-1], 3)
-    wait_until(lambda: len(bucket.keys("run/attempts")) == 2)
+    wait_until(lambda: len(bucket.listing("run/attempts")) == 2)
     hooks[0].close()
     assert not create_trial(bucket.run).loaded_all_steps
     hooks[1].close()
@@ -190,5 +190,5 @@ def test_profiler_output_has_an_address_of_its_own(bucket, tmp_path, monkeypatch
             pass
     trial = create_trial(bucket.run, profiler=True)
     assert "mine" in {event.event_name for event in trial.get_framework_metrics(0, 2**62)}
-    assert trial.job_finished() and bucket.keys("boards/GLOBAL")
+    assert trial.job_finished() and bucket.listing("boards/GLOBAL")
     assert not {"framework", "tensorboard"} & set(os.listdir(tmp_path / "a"))
