@@ -42,7 +42,7 @@ class LocalRanks:
 
     def __init__(self, root: Path, rank: int | None) -> None:
         self.first = rank
-        self.samples = not rank or os.environ.get("LOCAL_RANK") == "0"
+        self.samples = not rank or os.environ.get(environment.LOCAL_RANK) == "0"
         self.peers: list[Peer] = []  # The other ranks; known to the one that samples.
         self._rank = rank
         self._folder = root / trace_layout.SYSTEM / "ranks" / f"{zlib.crc32(machine().encode()):x}"

@@ -8,7 +8,8 @@ last node. Such callbacks run in the order of queueing, so one queued at the roo
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from threading import get_ident
 from typing import Any, ClassVar, Protocol
@@ -85,8 +86,8 @@ class Waits:
         if self._on:
             Waits._listening += (self,)
             if not Waits._patches:
-                places = (dist.Work, "wait"), (dist, "_broadcast_coalesced")
-                Waits._patches = [Patch(*place, _timed) for place in places if hasattr(*place)]
+                Waits._patches.append(Patch(dist.Work, "wait", _timed_wait))
+                Waits._patches.append(Patch(dist, "_broadcast_coalesced", _timed_broadcast))
         return self._on
 
     def _at_root(self, gradients: object) -> None:
@@ -112,20 +113,36 @@ class Waits:
             self._profiler.add_wait(name, start_us, end_us)
 
 
-def _timed(wait: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(wait)
-    def timed(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return wait(*args, **kwargs)
-        caller = sys._getframe(1).f_code.co_name  # Such as all_reduce or barrier.
-        name = "buffers" if caller == "_distributed_broadcast_coalesced" else caller
-        waiting, failed = [waits for waits in Waits._listening if waits._begin(name)], True
-        try:
-            result = wait(*args, **kwargs)
-            failed = False
-        finally:
-            for waits in waiting:
-                waits._end(failed)
-        return result
+@contextmanager
+def _waiting(name: str) -> Iterator[None]:
+    waiting, failed = [waits for waits in Waits._listening if waits._begin(name)], True
+    try:
+        yield
+        failed = False
+    finally:
+        for waits in waiting:
+            waits._end(failed)
 
-    return timed
+
+def _timed_wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    # By this name and first argument pybind11 knows a subclass's call of its base, which it would
+    # otherwise send back to the subclass, without end.
+    @wraps(original)
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(self, *args, **kwargs)
+        with _waiting(sys._getframe(1).f_code.co_name):  # Such as all_reduce or barrier.
+            return original(self, *args, **kwargs)
+
+    return wait
+
+
+def _timed_broadcast(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def broadcast(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        with _waiting("buffers"):
+            return original(*args, **kwargs)
+
+    return broadcast

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -31,6 +32,19 @@ class Net(nn.Module):
         if self.fault == "killed" and RANK == 1 and self.step == 25:
             os.kill(os.getpid(), signal.SIGKILL)
         return self.out(self.norm(self.hidden(x)).relu())
+
+
+class OwnWork(dist.Work):
+    """As a process group that is written in Python has."""
+
+    def wait(self, timeout):
+        return super().wait(timeout)
+
+    def error(self):
+        try:
+            self.wait(timedelta(milliseconds=1))
+        except RuntimeError as error:
+            return str(error)
 
 
 def batches(fault, steps):
@@ -66,6 +80,8 @@ def train(fault, steps=40, attach=None):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        if fault == "healthy" and net.step == 1:
+            assert "timed out" in OwnWork().error()
         if fault == "drift" and RANK == 1 and net.step == 12:
             net.out.bias.data += 0.01
         if fault in ("bare", "healthy") and net.step % 5 == 0:

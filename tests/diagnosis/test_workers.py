@@ -67,6 +67,15 @@ def test_stragglers(job, extra, expected):
     assert found == ([("Straggler", *expected)] if expected else [])
 
 
+@pytest.mark.parametrize("phase", ["forward", "data"])
+def test_batches_of_uneven_cost_make_no_straggler(tmp_path, phase):
+    for seed in range(25):
+        random = np.random.default_rng(seed)
+        ranks = [Run(tmp_path / str(seed), rank, 2) for rank in range(2)]
+        uneven = {rank: {phase: random.exponential(1, 400) ** 2} for rank in range(2)}
+        assert "Straggler" not in [rule for rule, _, _ in verdict(in_lockstep(ranks, uneven))]
+
+
 def test_a_straggler_comes_with_its_figures_and_explains_its_loader(job):
     ranks = in_lockstep(job(), {1: {"data": (STEPS >= 100) * 0.06}})
     [finding] = ranks[0].diagnosis()
@@ -92,7 +101,7 @@ def test_a_loader_that_is_slow_everywhere_makes_no_straggler(job):
 
 def test_losses_are_judged_by_their_mean(job):
     ranks = job()
-    ranks[0].train(np.r_[falling(100), np.full(100, 8.0)] * np.r_[np.ones(100), np.zeros(100)])
+    ranks[0].train(np.r_[falling(100), np.zeros(100)])
     for rank in ranks[1:]:
         rank.train(np.r_[falling(100), np.full(100, 40.0)])
     [finding] = ranks[0].diagnosis()
@@ -116,8 +125,7 @@ def test_evaluations_of_any_rank_count(job):
 
 
 def with_weights(rank, prints, names=("a.weight", "a.bias"), gradient=1.0, shards=(), every=4):
-    layout = Layout(PARAMETERS, (*ParameterVitals._fields, FINGERPRINT), names, shards=shards)
-    layout = Layout(**{**vars(layout), "sizes": (9, 3)})
+    layout = Layout(PARAMETERS, (*ParameterVitals._fields, FINGERPRINT), names, (), (9, 3), shards)
     rows = [
         [(gradient, 1 + step / 99, 0.01, 1, 1, step + offset) for offset in prints(step)]
         for step in STEPS[::every]
@@ -198,6 +206,12 @@ def test_the_rank_that_hangs_is_named_while_the_job_runs(job, stalls, expected):
     assert verdict(ranks, ended=False) == ([("Stall", *expected)] if expected else [])
 
 
+def test_a_wait_for_a_rank_that_is_not_recorded_is_a_stall(job):
+    [rank] = job(1, steps=50)
+    [finding] = rank.note(world_size=8).incident("stall", 50, **WAITS).diagnosis(ended=False)
+    assert finding.rule == "Stall" and "not recorded here" in finding.message
+
+
 def test_a_wait_for_a_checkpoint_that_ended_is_no_issue(job):
     ranks = job(2, steps=100)
     ranks[0].incident("stall", 50, **RESTS)
@@ -212,18 +226,21 @@ def end(rank, how):
     if how == "waits":
         rank.incident("stall", 50, **WAITS)
     fields = {"killed": KILLED, "far": {"machine": "another"}, "waits": {}}
-    rank.note(**fields.get(how, {"end_us": 9, "signal": "SIGTERM" * (how == "terminated")}))
+    fields["terminated"] = {**KILLED, "signal": "SIGTERM"}
+    rank.note(**fields.get(how, {"end_us": 9}))
 
 
 @pytest.mark.parametrize(
     ("ends", "expected"),
     [
         ("breaks killed terminated", 1),
+        ("terminated terminated killed", 2),
         ("waits killed waits", 1),
         ("killed raises breaks", 1),
         ("breaks breaks closes", 2),
         ("breaks far breaks", 1),
         ("killed killed killed", None),
+        ("terminated breaks terminated", None),
         ("raises raises raises", None),
         ("closes killed closes", None),
     ],

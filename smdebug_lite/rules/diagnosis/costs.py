@@ -32,6 +32,8 @@ def _own_seconds(table: Table) -> np.ndarray:
 
 
 def _input_bound(chart: Chart) -> Finding | None:
+    if not (chart.all_steps["data_seconds"] >= _LEAST_WAIT_SECONDS).any():
+        return None
     table = _ordinary(chart, chart.steps)
     if len(table) < 16:
         return None
@@ -52,6 +54,8 @@ def _input_bound(chart: Chart) -> Finding | None:
 
 
 def _slow_steps(chart: Chart) -> Finding | None:
+    if (chart.all_steps["step_seconds"] >= _LEAST_PAUSE_SECONDS).sum() < 3:
+        return None
     for table in (_ordinary(chart, turn) for turn in chart.turns):
         if len(table) < 20:
             continue

@@ -14,8 +14,8 @@ from smdebug_lite.rules.findings import Finding
 
 _STALL_ADVICE = "See in the stacks what it waits for: a lock, a data worker, or another rank."
 _STACKS = " Every thread's stack is in incidents/."
-# A wait for data is filed under the step before, so it comes after these.
-_PHASES = ("forward", "backward", "optimizer")
+# A wait for data is filed under the step before. Keras' step function is "unknown".
+_PHASES = ("forward", "backward", "optimizer", "data", "unknown")
 # The first rank often saves or evaluates alone. That gets as long as NCCL's default time limit.
 _FIRST_RANK_SECONDS = 600
 
@@ -29,7 +29,7 @@ def _stall(first: Chart) -> Finding | None:
     workers = first.workers
     stalls = [_Report(c, incident) for c in workers.charts for incident in c.incidents_of("stall")]
     standing = _standing(workers)
-    if len(workers.latest) > 1 and standing and (found := _hang(workers, standing)):
+    if standing and (found := _hang(workers, standing)):
         return found
     own = [stall for stall in stalls if not is_passed_on(stall.incident)]
     for chart, incident in sorted(own, key=lambda stall: stall.incident.step):
@@ -75,8 +75,10 @@ def _hang(workers: Workers, standing: list[_Report]) -> Finding | None:
     elif len(standing) == len(workers.latest):
         chart, incident = _odd_one(standing)
         advice = "Compare the stacks: all ranks must call the same collectives, in the same order."
-        more = f" All {len(standing)} workers wait for each other.{_STACKS}"
-        return finding_of(chart, "Stall", incident, advice, more)
+        more = f" All {len(standing)} workers wait for each other."
+        if chart.attempt and chart.attempt.world_size > len(standing):
+            more, advice = " It may wait for a rank that is not recorded here.", _STALL_ADVICE
+        return finding_of(chart, "Stall", incident, advice, more + _STACKS)
     else:
         return None
     waiting = [stall for stall in standing if stall.chart is not chart]
@@ -93,7 +95,7 @@ def _odd_one(stalls: list[_Report]) -> _Report:
 
     def order(stall: _Report) -> tuple[int, ...]:
         phase, step = stall.incident.phase, stall.incident.step
-        progress = _PHASES.index(phase) if phase in _PHASES else len(_PHASES)
+        progress = _PHASES.index(phase if phase in _PHASES else "data")
         return places[phase, stall.incident.where], step, progress
 
     return min(stalls, key=order)
@@ -198,11 +200,13 @@ def _lost_its_peer(crash: Incident) -> bool:
 
 
 def _signal(chart: Chart) -> str:
-    return getattr(chart.attempt, "signal", "")
+    return chart.attempt.signal if chart.attempt else ""
 
 
 def _is_gone(chart: Chart) -> bool:
-    return chart.ended or bool(chart.attempt and chart.attempt.is_running() is False)
+    """The first worker gives its verdict as it closes, when the others may still be running."""
+    running = chart.attempt.is_running() if chart.attempt else None
+    return chart.ended if running is None else not running
 
 
 def _closed_calmly(chart: Chart) -> bool:

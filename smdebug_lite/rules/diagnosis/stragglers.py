@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,11 @@ _WARM_UP = 5
 _MAX_STEPS, _IN_A_ROW = 4096, 64
 # A worker is late if it is behind on 12 of every 16 steps. A checkpoint now and then is not that.
 _WINDOW, _LATE_IN_WINDOW = 16, 12
+# A loader's workers deliver in bursts, so its waits are also judged for this many steps together.
 _BURST = 8
 # Less than this is a busy machine's doing.
 _LEAST_SECONDS = 0.01
-# By what share of a step it must be behind, and for how many steps.
+# By what share of a step it must usually be behind, and for how many steps.
 _TIERS = ((0.25, _WINDOW), (0.1, 200))
 _ADVICE = {
     "data": "Look at that worker's loader: its shard of the data, its disk, its free cores.",
@@ -52,13 +54,18 @@ def _straggler(first: Chart) -> Finding | None:
     # Where the waits are not seen, they pass for work, and only the loader can be told from them.
     lags = _lags(work, seconds, only_data=False) or _lags(data, seconds, only_data=True)
     if not lags:
+        spread = np.array([np.convolve(own, np.full(_BURST, 1 / _BURST), "same") for own in data])
+        # On the first rank, a burst between steps may be its logging.
+        lags = [lag for lag in _lags(spread, seconds, only_data=True, width=_BURST) if lag.place]
+    if not lags:
         return None
     lags.sort(key=lambda lag: -lag.seconds)
     return _finding(charts, tables, lags)
 
 
 def _seconds(table: Table, phase: str) -> np.ndarray:
-    return np.nan_to_num(table[f"{phase}_seconds"], posinf=0, neginf=0)
+    seconds = table[f"{phase}_seconds"]
+    return np.where(np.isfinite(seconds), seconds, 0)
 
 
 def _typical(values: np.ndarray) -> np.ndarray:
@@ -67,22 +74,26 @@ def _typical(values: np.ndarray) -> np.ndarray:
     return np.partition(values, middle, 0)[middle]
 
 
-def _lags(work: np.ndarray, seconds: np.ndarray, only_data: bool) -> list[_Lag]:
+def _lags(work: np.ndarray, seconds: np.ndarray, only_data: bool, width: int = 1) -> list[_Lag]:
+    """`width` is how many steps each value of `work` is the mean of."""
     behind, step = work - _typical(work), _typical(seconds)
+    usual, total = np.median(step), step.sum()
+    # Among uneven batches, some worker is late many times in a row by chance. A sign test leaves
+    # that a probability of under 1%, over all workers and steps.
+    least_score = math.sqrt(2 * math.log(100 * work.size / width))
     lags = []
     for place, own in enumerate(behind):
-        # A loader's workers deliver in bursts. On the first rank, a burst may be its logging.
-        spread = (
-            np.convolve(own, np.full(_BURST, 1 / _BURST), "same") if only_data and place else own
-        )
         for share, least_steps in _TIERS:
-            limit = np.maximum(_LEAST_SECONDS, share * np.median(step))
-            rows = _longest_stretch(spread >= limit)
-            lost = float(own[rows].sum())
+            late = own >= max(_LEAST_SECONDS, share * usual / 2)
+            rows = _longest_stretch(late)
+            count, lost = rows.stop - rows.start, float(own[rows].sum())
+            if count < least_steps or lost < min(0.05 * total, 60):
+                continue
+            large = np.median(own[rows]) >= share * usual
+            sure = (2 * late[rows].sum() - count) / math.sqrt(count * width) >= least_score
             # Workers that do not wait for each other are not held up.
             held_up = step[rows].sum() >= seconds[place, rows].sum() - lost / 2
-            matters = lost >= min(0.05 * step.sum(), 60)
-            if rows.stop - rows.start >= least_steps and held_up and matters:
+            if large and sure and held_up:
                 lags.append(_Lag(place, rows, lost, only_data))
                 break
     return lags
