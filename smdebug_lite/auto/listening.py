@@ -26,22 +26,23 @@ class Quiet:
         self.closed = False
         self._stop_on = stop_on
         self._hook: Any = None
-        self._stops_at_nan = False
         self._reason = ""
 
     def begin(self, hook: Any) -> None:
         """The hook has been made."""
         self._hook = hook
-        # One of several workers must not stop by itself: the others would hang in a collective.
-        self._stops_at_nan = NON_FINITE in self._stop_on and hook._worker().world_size == 1
 
     def on_vitals(self, vitals: dict[str, float]) -> None:
         """Nobody asked."""
 
     def on_incident(self, incident: Incident) -> None:
         """Arrange to stop, if this is a NaN."""
-        if self._stops_at_nan and incident.kind == "non_finite":
-            self._reason = f"stop_on names {NON_FINITE}."
+        if NON_FINITE in self._stop_on and incident.kind == "non_finite" and self._hook:
+            reason = f"stop_on names {NON_FINITE}."
+            if self._hook._worker().world_size == 1:
+                self._reason = reason
+            elif self._hook._stop:  # If it stopped by itself, the others would hang.
+                self._hook._stop.ask(reason)
 
     def before_step(self) -> None:
         """Nothing is owed."""

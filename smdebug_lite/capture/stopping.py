@@ -65,12 +65,19 @@ class StopWatch:
         self._first = self._training_steps()
         # In training steps since this start. `_settled` is set once `_step` is final.
         self._step, self._settled = 0, threading.Event()
-        self._stopping = False
+        self._stopping = self._asked_here = False
+        self._wake = threading.Event()
         self._closing = threading.Event()
         note = read_note(self._store, REQUEST)
         self._stale = {} if self._is_for_this_job(note) else note
         self._thread = threading.Thread(target=self._watch, name="smdebug_lite stop", daemon=True)
         self._thread.start()
+
+    def ask(self, reason: str) -> None:
+        """Have all workers stop, as soon as they can agree. For the training thread."""
+        if not self.requested:
+            self._reason, self._asked_here, self.requested = reason, True, True
+            self._wake.set()
 
     def due(self, mode: ModeKeys) -> TrainingStopped | None:
         """What to raise, if the job should not begin a step in this mode. Ask once `requested`."""
@@ -89,6 +96,7 @@ class StopWatch:
     def close(self) -> None:
         """End the thread. A hung disk is not waited for."""
         self._closing.set()
+        self._wake.set()
         self._thread.join(0.1)
 
     def _training_steps(self) -> int:
@@ -109,18 +117,23 @@ class StopWatch:
         return launch.restarts(asked, ended=True) or any(map(launch.includes, peers))
 
     def _watch(self) -> None:
-        steps, then = 0, time.monotonic()
-        while not (self.requested or self._closing.wait(POLL_SECONDS)):
+        steps, then, pace = 0, time.monotonic(), 0.0
+        while not (self.requested or self._wake.wait(POLL_SECONDS)):
             before, steps, now = steps, self._steps_done(), time.monotonic()
             pace, then = (steps - before) / max(now - then, 1e-3), now
             note = read_note(self._store, REQUEST)
             if note and note != self._stale:
                 self._reason = "".join(filter(str.isprintable, str(note.get("reason", ""))))
                 self.requested = True
-                if self._worker.world_size > 1:
-                    notice = _NOTICE_STEPS + math.floor(pace * _NOTICE_SECONDS)
-                    self._agree(self._steps_done() + notice)
-                    self._enforce()
+        if self._worker.world_size == 1 or self._closing.is_set():
+            return
+        if self._asked_here:  # The training thread begins no further step by itself.
+            with contextlib.suppress(OSError):
+                if read_note(self._store, REQUEST) == self._stale:
+                    stop_request.request_stop(self._store, self._reason)
+        notice = 0 if self._asked_here else _NOTICE_STEPS + math.floor(pace * _NOTICE_SECONDS)
+        self._agree(self._steps_done() + notice)
+        self._enforce()
 
     def _agree(self, offer: int) -> None:
         self._step, offered, number = offer, False, self._counter.attempt_number

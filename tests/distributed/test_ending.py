@@ -129,7 +129,7 @@ def test_an_unchanged_script_is_killed_restarted_and_stopped_in_one_run(tmp_path
         (1, 1, "", True),
     ]
     first, second = out.split()
-    assert first == second and attempts[2].first_step == attempts[3].first_step > 0
+    assert first == second == "10" and attempts[2].first_step == attempts[3].first_step > 0
     for attempt in attempts[2:]:
         steps = trial.vitals(worker=attempt.worker).global_steps
         assert (np.diff(steps) > 0).all() and steps[0] == 0
