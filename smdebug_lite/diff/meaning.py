@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 from smdebug_lite.core.vitals import ACTIVATIONS
 from smdebug_lite.diff.order import Stage, is_learning_rate
@@ -11,6 +12,8 @@ from smdebug_lite.diff.walk import Walk
 
 # One update does not move a layer's weights this far, relative to their norm. Another seed does.
 _UNRELATED = 0.5
+# Gradients below the first that differ by more than the second, relatively, are rounding errors.
+_TINY, _NOISE = 1e-5, 0.005
 
 _SAVE_ALL = "Record both with save_all=True to narrow it down."
 _DATA = "Different data: check the order of batches, the seed, augmentation and preprocessing."
@@ -32,13 +35,38 @@ def meaning_of(walk: Walk) -> str:
         if stage in (Stage.WEIGHTS, Stage.UPDATED_WEIGHTS, Stage.BACKWARD):
             return "The models are built differently, or this name stands for another layer in B."
         return "The layers or the batches have different sizes."
+    if stage in (Stage.WEIGHTS, Stage.UPDATED_WEIGHTS) and (noise := _noise_gradients(walk)):
+        return (
+            "Its gradient here was a rounding error ({:.2g} in A, {:.2g} in B), which an optimizer "
+            "such as Adam magnifies. That is usual for a bias that has no effect: raise --atol, "
+            "or --ignore it."
+        ).format(*noise)
     computed = stage not in (Stage.INPUTS, Stage.TARGETS) and not is_learning_rate(place.name)
     if computed and gap.is_slight and walk.first_inexact:
         return (
-            "Probably rounding errors that have grown: this is barely past the tolerance, and the "
-            f"runs have differed slightly since {walk.first_inexact[1]}."
+            "This is barely past the tolerance: rounding errors have grown, or a small change "
+            f"has. It began with {walk.first_inexact[1]}."
         )
     return _Evidence(walk, place, stage).meaning()
+
+
+def _noise_gradients(walk: Walk) -> tuple[float, float] | None:
+    """The last gradients of the weight that differs, if they agreed only in being all but zero."""
+    place, gap = walk.differences[0].place, walk.differences[0].gap
+    found = []
+    for name, pair in walk.inexact_gradients.items():
+        if place.kind == "tensor" and walk.a.parse(name).path == walk.a.parse(place.name).path:
+            a, b = pair.a.value(), pair.b.value()
+            if a is not None and b is not None and a.shape == b.shape == gap.shape_a:
+                found.append((a[gap.index].item(), b[gap.index].item()))
+    for track in walk.tracks:
+        is_own = (track.place.name, track.place.figure) == (place.name, "gradient_norm")
+        if is_own and (rows := track.rows_before(walk.first)):
+            found.append((track.a[rows - 1].item(), track.b[rows - 1].item()))
+    for a, b in found:
+        if (size := max(abs(a), abs(b))) < _TINY and abs(a - b) > _NOISE * size:
+            return a, b
+    return None
 
 
 class _Evidence:
@@ -132,7 +160,7 @@ class _Evidence:
         same_weights = Stage.WEIGHTS in self._now or self._just_before(Stage.UPDATED_WEIGHTS)
         same_weights |= self._at_start and self._weights_are_close()
         if self._place.kind == "vital":
-            is_first = self._place.name == self._walk.a.vitals(ACTIVATIONS).layers[0]
+            is_first = [self._place.name] == self._walk.a.vitals(ACTIVATIONS).layers[:1]
             cause = "The data differs, or this first layer" if is_first else "This layer differs"
             rest = " does" if is_first else ", or the code just before it"
             return (
@@ -178,11 +206,12 @@ class _Evidence:
         return found is not None and (found.mode, found.step + 1) == (place.mode, place.step)
 
     def _weights_are_close(self) -> bool:
-        return any(distance < _UNRELATED for _, distance in self._updated_weights())
+        return any(distance < _UNRELATED for _, distance in self._updated_weights)
 
     def _unrelated_weights(self) -> str | None:
-        return next((n for n, distance in self._updated_weights() if distance >= _UNRELATED), None)
+        return next((n for n, distance in self._updated_weights if distance >= _UNRELATED), None)
 
+    @cached_property
     def _updated_weights(self) -> list[tuple[str, float]]:
         """How far apart this layer's first matrix is after the step, or else the model's.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
 from functools import cached_property
@@ -13,6 +14,7 @@ from smdebug_lite.diff.order import Parsed, Stage
 from smdebug_lite.diff.sides import Side
 from smdebug_lite.exceptions import SMDebugValueError
 
+_LATER_OF_SEVERAL = re.compile(r"(_(in|out)put|/(in|out)puts)_[1-9]\d*$")
 _NUMBERED = re.compile(r"(.+?)(?:_([1-9]\d{0,8}))?", re.DOTALL)
 
 
@@ -32,6 +34,7 @@ class Pairing:
             old: new for old, new in (self._roots | self._numbers).items() if old not in rename
         }
         self._pair_losses()
+        self._unpair_shifted()
         if unused := [old for old in rename if old not in self._used]:
             old = unused[0]
             known = {*a.roots, *a.names, *(a.parse(name).layer for name in a.names), *a.layers()}
@@ -146,6 +149,20 @@ class Pairing:
                 for parts in (candidate.split("/") for candidate in paths)
             ]
         return paths
+
+    def _unpair_shifted(self) -> None:
+        """A layer's inputs and outputs are numbered. With one more, only the first is sure."""
+
+        def counts(side: Side) -> Counter[str]:
+            return Counter(name.rpartition("_")[0] for name in side.names)
+
+        in_a, in_b = counts(self._a), counts(self._b)
+        for old, new in list(self.tensors.items()):
+            if _LATER_OF_SEVERAL.search(old) and old not in self._rename:
+                stems = old.rpartition("_")[0], new.rpartition("_")[0]
+                saves_all = f"{stems[0]}_0" in self.tensors
+                if saves_all and in_a[stems[0]] != in_b[stems[1]]:
+                    del self.tensors[old]
 
     def _pair_losses(self) -> None:
         """A loss is named after its class or function. If each run has one left, they are one."""

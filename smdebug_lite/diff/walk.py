@@ -39,6 +39,7 @@ class Walk:
         self.differences: list[Difference] = []
         self.agreed: dict[Stage, Found] = {}  # The last of each stage.
         self.first_inexact: Found | None = None
+        self.inexact_gradients: dict[str, Pair] = {}  # The last of each name.
         self.counts: Counter[Stage] = Counter()
         self.steps = 0
         self.dtypes: dict[str, Contrast] = {}
@@ -113,6 +114,8 @@ class Walk:
                     self.first, self.first_pair = pair.position, pair
             elif early:
                 agreed[stage] = pair
+                if not outcome.equal and stage is Stage.BACKWARD:
+                    self.inexact_gradients[pair.a.name] = pair
                 if not outcome.equal and not self.first_inexact:
                     self.first_inexact = pair.position, pair.place(outcome.figure)
         self.agreed = {stage: (pair.position, pair.place()) for stage, pair in agreed.items()}

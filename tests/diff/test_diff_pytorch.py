@@ -68,7 +68,8 @@ def train(tmp_path_factory):
     def train(make=Net, seed=0, loss=None, batch=None, after_backward=None, steps=4, **options):
         torch.manual_seed(seed)
         model, criterion, path = make(), loss or nn.CrossEntropyLoss(), folder / str(next(numbers))
-        optimizer = torch.optim.SGD(model.parameters(), **{"lr": 0.1, **options.pop("sgd", {})})
+        kind = options.pop("optimizer", torch.optim.SGD)
+        optimizer = kind(model.parameters(), **{"lr": 0.1, **options.pop("sgd", {})})
         data, prepare = torch.Generator().manual_seed(1), options.pop("prepare", None)
         if watched := options.pop("watch", False):
             hook = smdebug_lite.watch(model, path, **options)
@@ -218,6 +219,17 @@ def test_sums_in_another_order_are_alike_but_not_equal(train, base):
     assert where(diff(base, other, rtol=0)) == (0, "fc_output_0")
     assert "rounding" in diff(base, other, rtol=2e-7).meaning
     assert diff(train(reduction_config=REDUCED), train(reordered, reduction_config=REDUCED)).alike
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_adam_is_not_blamed_for_magnifying_rounding_errors(train, watch):
+    """The bias before the batch norm has no effect, so its gradient is noise."""
+    options = {"optimizer": torch.optim.Adam, "watch": watch}
+    found = diff(train(**options), train(reordered, **options))
+    assert found.first.place.name.endswith("fc.bias")
+    assert "was a rounding error" in found.meaning
+    other = train(reordered, sgd={"weight_decay": 0.5}, watch=watch)
+    assert "the optimizer differs" in diff(train(watch=watch), other).meaning
 
 
 def test_the_root_class_is_lined_up(train, base):

@@ -287,6 +287,16 @@ def test_names_are_paired(tmp_path, old, new, rename):
     assert found.alike and sum(found.values_compared.values()) == len(old)
 
 
+def test_an_argument_more_does_not_shift_the_others_into_a_difference(tmp_path):
+    x, mask, positions = f32(1), f32(0, 1), f32(5, 6, 7)
+    a = write(tmp_path / "a", [{"h_input_0": x, "h_input_1": mask, "h_input_2": positions}])
+    b = write(tmp_path / "b", [{"h_input_0": x, "h_input_1": positions}])
+    found = diff(a, b)
+    assert found.alike
+    assert (found.only_in_a, found.only_in_b) == (["h_input_1", "h_input_2"], ["h_input_1"])
+    assert diff(a, b, rename={"h_input_2": "h_input_1"}).values_compared == {"forward": 2}
+
+
 def test_bad_arguments_name_the_fix(tmp_path):
     a = write(tmp_path / "a", [{"encoder_output_0": f32(1)}])
     with pytest.raises(SMDebugValueError, match=r"Cannot rename 'encodr'.*'encoder'"):
