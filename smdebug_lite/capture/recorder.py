@@ -208,7 +208,7 @@ class Recorder:
             return False
         # Entered first: the writer may come to the copy at once, and must know it for a shard.
         step.file.index.shards[keep.name] = block.shard
-        if block.shard.count and not self.save_own(step, _for_shards(keep), block.value):
+        if block.shard.elements and not self.save_own(step, _for_shards(keep), block.value):
             del step.file.index.shards[keep.name]
             return False
         return True

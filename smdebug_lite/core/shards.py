@@ -20,7 +20,7 @@ class Shard(NamedTuple):
     size: tuple[int, ...]
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         """How many elements the block has."""
         return math.prod(self.size)
 
@@ -32,7 +32,7 @@ class Shard(NamedTuple):
     def fits(self) -> bool:
         """Whether the block lies within the whole."""
         return len(self.shape) == len(self.offset) == len(self.size) and all(
-            o + s <= n or not self.count for n, o, s in zip(*self, strict=True)
+            o + s <= n or not self.elements for n, o, s in zip(*self, strict=True)
         )
 
 

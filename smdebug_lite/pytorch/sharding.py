@@ -69,7 +69,7 @@ def block_of(tensor: Any) -> Block:
     if placement.blocks == 1 and own.shape == tensor.shape:
         return Block(own, None, placement.is_first)
     shard = placement.shard
-    if shard is None or (shard.size != own.shape and (shard.count or own.numel())):
+    if shard is None or (shard.size != own.shape and (shard.elements or own.numel())):
         raise SMDebugTypeError("this rank's elements of that DTensor do not form one block")
     return Block(own, shard, placement.is_first)
 

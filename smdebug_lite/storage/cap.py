@@ -10,13 +10,16 @@ import contextlib
 import heapq
 import os
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from itertools import pairwise
 from typing import NamedTuple
 
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import layout, vitals
 from smdebug_lite.storage.attempts import Attempt
-from smdebug_lite.storage.index import StepIndex
+from smdebug_lite.storage.index import StepIndex, split_index
 from smdebug_lite.storage.store import LocalStore
 
 STEPS_SHARE = 0.75
@@ -45,7 +48,7 @@ class RunCap:
         self._store, self._attempt, self._cap, self._faults = store, attempt, cap_bytes, faults
         self._older: list[_Step] = []
         self._latest: deque[_Step] = deque()
-        self._counts: Counter[object] = Counter()
+        self._counts: Counter[ModeKeys] = Counter()
         self._held = 0
         self._knows_earlier = not attempt.number
         self._next_look = 0.0
@@ -89,7 +92,7 @@ class RunCap:
             return self._store.modified_us(key)
         return 0
 
-    def _count(self, mode: object, step: int, nbytes: int, captured: bool) -> None:
+    def _count(self, mode: ModeKeys, step: int, nbytes: int, captured: bool) -> None:
         number = self._counts[mode]
         self._counts[mode] += 1
         self._held += nbytes
@@ -98,16 +101,23 @@ class RunCap:
             heapq.heappush(self._older, self._latest.popleft())
 
     def _count_earlier(self, before: int) -> None:
-        """The steps that this worker saved before the job was resumed."""
+        """The steps that this worker saved before the job was resumed, some of them thinned."""
         self._knows_earlier, store, worker = True, self._store, self._attempt.worker
         names = (key.rpartition("/")[2] for key, _ in store.walk(layout.INDEX))
+        by_mode: dict[ModeKeys, list[tuple[int, int, bool]]] = defaultdict(list)
         for step, owner in sorted(filter(None, map(layout.parse_index_name, names))):
             if owner == worker and step < before:
-                with contextlib.suppress(OSError):
-                    index = store.read(layout.index_file(step, worker))
-                    events = layout.event_file(step, worker)
-                    nbytes = len(index) + (store.size(events) if store.exists(events) else 0)
-                    self._count(None, step, nbytes, f'"{_CAPTURE}'.encode() in index)
+                with contextlib.suppress(OSError, DamagedRecord):
+                    data = store.read(layout.index_file(step, worker))
+                    head = StepIndex.decode(split_index(data)[0], step)
+                    nbytes = len(data) + (store.size(head.event_file) if head.event_file else 0)
+                    by_mode[head.at.mode].append((step, nbytes, f'"{_CAPTURE}'.encode() in data))
+        for mode, steps in by_mode.items():
+            # The latest were not thinned, so the least gap is the schedule's.
+            gap = min((b[0] - a[0] for a, b in pairwise(steps)), default=1)
+            for step, nbytes, captured in steps:
+                self._counts[mode] = (step - steps[0][0]) // gap
+                self._count(mode, step, nbytes, captured)
 
     def _remove(self, step: _Step) -> None:
         for key in (layout.index_file, layout.event_file):

@@ -25,11 +25,16 @@ class Blocks:
         distinct: dict[object, Part] = {}
         for part in parts:
             shard = part.shards.get(name)
-            if shard and shard.count and shard.shape == self._shape and name in part.names.tensors:
+            if (
+                shard
+                and shard.elements
+                and shard.shape == self._shape
+                and name in part.names.tensors
+            ):
                 distinct.setdefault(shard, part)
         self._parts = list(distinct.values())
         self._shards = [part.shards[name] for part in self._parts]
-        self._counts = [shard.count for shard in self._shards]
+        self._counts = [shard.elements for shard in self._shards]
 
     def missing(self) -> str:
         """A sentence, led by a space, if the blocks are not the whole; else nothing."""

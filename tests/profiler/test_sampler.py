@@ -1,4 +1,5 @@
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -151,12 +152,21 @@ def write_files(folder, files):
         (folder / name).write_text(f"{text}\n")
 
 
-def test_traffic_is_counted_once(tmp_path, monkeypatch):
-    stacked = ["b0/lower_e0", "br/bridge", "v1/brport", "lo/mtu"]
-    write_files(tmp_path, dict.fromkeys(["e0/device", "e0/brport", "pod/mtu", *stacked], ""))
-    monkeypatch.setattr("smdebug_lite.profiler.host_counters._NETWORK_CARDS", tmp_path)
-    names = [b"e0", b"b0", b"br", b"v1", b"lo", b"pod", b"unlisted"]
-    assert list(filter(_counts_own_traffic.__wrapped__, names)) == [b"e0", b"pod", b"unlisted"]
+def test_traffic_is_counted_once():
+    """In a network namespace of its own, with a bridge, a port of that, and the port's peer."""
+    private = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c"]
+    setup = (
+        "mount -t sysfs sysfs /sys && ip link add br type bridge && "
+        "ip link add port master br type veth peer name pod"
+    )
+    if not shutil.which("unshare") or subprocess.run([*private, setup]).returncode:
+        pytest.skip("needs network namespaces and iproute2")
+    program = (
+        "from smdebug_lite.profiler.host_counters import _counts_own_traffic as counts; "
+        "print(*filter(counts, b'lo br port pod unlisted'.split()))"
+    )
+    command = [*private, f'{setup} && "$0" -c "$1"', sys.executable, program]
+    assert subprocess.check_output(command, text=True) == "b'pod' b'unlisted'\n"
 
 
 def cgroup_v2(folder):

@@ -32,7 +32,15 @@ for step in range(30):
 
 def test_captured_batches_are_uploaded_only_on_request(bucket, tmp_path, capsys):
     (tmp_path / "train.py").write_text(NAN_IN_BATCH)
-    command = [sys.executable, "-m", "smdebug_lite", "run", "--out", bucket.run, tmp_path / "train.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "smdebug_lite",
+        "run",
+        "--out",
+        bucket.run,
+        tmp_path / "train.py",
+    ]
     said = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stderr
     assert "NonFiniteOrigin at step 20" in said and f"check {bucket.run}" in said
     assert said.count("sync --batches") == 1 and str(tmp_path / "spools") not in said
@@ -43,10 +51,11 @@ def test_captured_batches_are_uploaded_only_on_request(bucket, tmp_path, capsys)
     trial = create_trial(bucket.run)
     (incident,) = trial.incidents()
     assert leaks() == [] and not trial.has_tensor("capture/batch/input_0")
-    assert trial.tensor("capture/random_state").value(incident.saved_at).size
+    others = trial.tensor_names(step=incident.saved_at)
+    assert others and all(trial.tensor(name).value(incident.saved_at).size for name in others)
     assert main(["check", bucket.run]) == 1 and main(["verify", bucket.run]) == 0
     events = bucket.download(tmp_path) / layout.event_file(incident.saved_at, "worker_0")
-    assert "capture/random_state" in [name for name, *_ in FileReader(str(events)).read_tensors()]
+    assert others == sorted(name for name, *_ in FileReader(str(events)).read_tensors())
 
     assert main(["sync"]) == 0 and "--batches sends those" in capsys.readouterr().out
     assert leaks() == [] and main(["sync", "--batches", bucket.run]) == 0
@@ -72,6 +81,8 @@ def test_launch_records_below_the_s3_output_path(bucket, tmp_path, pytestconfig)
         env={"PYTHONPATH": str(pytestconfig.rootpath)},
     )
     assert job.wait(120) == 0
-    assert job.out_dir.startswith(f"s3://{bucket.name}/jobs/") and job.out_dir.endswith("/debug-output")
+    assert job.out_dir.startswith(f"s3://{bucket.name}/jobs/") and job.out_dir.endswith(
+        "/debug-output"
+    )
     assert job.rule_statuses == {"AllZero": Status.ISSUES_FOUND}
     assert job.trial.tensor("w").value(0).tolist() == [0] * 4 and job.trial.loaded_all_steps

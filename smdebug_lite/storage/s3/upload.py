@@ -57,31 +57,24 @@ class Upload:
 
     def send(self, everything: bool) -> None:
         """One pass. Without `everything`, files that were sent a short while ago wait."""
-        local = self._local
         attempts = self._own_attempts()
-        running = any(attempt.is_running() for attempt in attempts.values())
-        keys = [*self._keys(_CLOSING), *_MARKERS]
-        closing = {key: content for key in keys if (content := self._snapshot(key))}
-        steps = self._new_steps()
-        self._claim(attempts)
-        others = set(local.list("")) - {*_NEEDED_BY_STEPS, *_CLOSING, layout.EVENTS, layout.INDEX}
-        rest = [key for key in self._keys(others) if not key.endswith(layout.END_MARKER)]
-        if attempts and not running:  # What a killed job's timeline had come to.
-            rest += (key for key, _ in local.walk(_TIMELINES) if key.endswith(layout.GROWING))
+        over = bool(attempts) and not any(attempt.is_running() for attempt in attempts.values())
+        # A run's own end marker speaks for this host alone.
+        markers = _MARKERS[:-1] if self._local.exists(layout.ATTEMPTS) else _MARKERS
+        closing = {key: self._snapshot(key) for key in (*self._keys(_CLOSING), *markers)}
+        steps, needed, rest = self._new_steps(), self._keys(_NEEDED_BY_STEPS), self._rest(over)
+        self._claim(self._own_attempts())  # Also those that began during the listings.
+        everything |= over
         alarm = any(key.startswith(INCIDENTS) and key not in self.sent for key in rest)
         self._send_files([REQUEST], at_once=True)
-        everything |= bool(attempts) and not running
-        self._send_files(self._keys(_NEEDED_BY_STEPS), everything or bool(steps))
+        self._send_files(needed, everything or bool(steps))
         self._send_steps(steps)
         self._send_files(rest, everything or alarm)
-        for key, (version, data) in closing.items():
-            if key == layout.END_MARKER and attempts:
-                continue  # It speaks for this host alone.
-            if self._is_due(
-                key, version, everything or bool(key in attempts and attempts[key].end_us)
-            ):
-                self._put(key, version, data)
-        if attempts and not running and self._judged != attempts:
+        for key, snapshot in closing.items():
+            has_ended = key in attempts and attempts[key].end_us is not None
+            if snapshot and self._is_due(key, snapshot[0], everything or has_ended):
+                self._put(key, *snapshot)
+        if over and self._judged != attempts:
             self._mark_end(attempts)
             self._judged = attempts
 
@@ -92,6 +85,14 @@ class Upload:
     def send_step(self, source: LocalStore, step: Step) -> None:
         """Send one step at once."""
         self._put(*self._send_data(source, step))
+
+    def _rest(self, over: bool) -> list[str]:
+        local = self._local
+        tops = local.names("") - {*_NEEDED_BY_STEPS, *_CLOSING, layout.EVENTS, layout.INDEX}
+        keys = [key for key in self._keys(tops) if key not in _MARKERS]
+        if over:  # What a killed job's timeline had come to.
+            keys += (key for key, _ in local.walk(_TIMELINES) if key.endswith(layout.GROWING))
+        return keys
 
     def _own_attempts(self) -> dict[str, Attempt]:
         names = filter(layout.parse_attempt_name, self._local.list(layout.ATTEMPTS))
@@ -112,7 +113,7 @@ class Upload:
                 theirs = read_attempt(remote, key)
             if not theirs or (theirs.start_us, theirs.pid) != (ours.start_us, ours.pid):
                 raise taken(remote.root)
-            if theirs.end_us is None and self._judged != attempts and ours.is_running():
+            if theirs.end_us is None:
                 self._remove_end()
             self._claimed.add(key)
 

@@ -153,6 +153,4 @@ class Uploader:
 
 def main(folder: str) -> None:
     """The process' entry."""
-    with contextlib.suppress(OSError):
-        os.nice(5)
     Uploader(spools.Spool(folder)).serve()
