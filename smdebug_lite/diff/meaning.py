@@ -98,7 +98,8 @@ class _Evidence:
             if self._now or place.name == "evaluation loss":
                 return "What is logged or evaluated differs, while training agreed up to here."
             return f"A logged value differs. {_SAVE_ALL}"
-        if self._at_start and (weights := self._unrelated_weights()):
+        unexplained = stage is Stage.FORWARD or Stage.FORWARD not in self._now
+        if self._at_start and unexplained and (weights := self._unrelated_weights()):
             return f"{_INITIAL} After this step, {weights} has nothing in common."
         if stage is Stage.FORWARD:
             return self._forward()
@@ -159,13 +160,13 @@ class _Evidence:
         own, last = parse(self._place.name), self._now.get(Stage.FORWARD)
         same_weights = Stage.WEIGHTS in self._now or self._just_before(Stage.UPDATED_WEIGHTS)
         same_weights |= self._at_start and self._weights_are_close()
+        if not same_weights and (advice := self._unsaved_steps()):
+            return advice
         if self._place.kind == "vital":
             is_first = [self._place.name] == self._walk.a.vitals(ACTIVATIONS).layers[:1]
-            cause = "The data differs, or this first layer" if is_first else "This layer differs"
-            rest = " does" if is_first else ", or the code just before it"
-            return (
-                f"{cause}{rest}{'' if same_weights else '; or else weights that were not sampled'}."
-            )
+            other = "the data" if is_first else "the code just before it"
+            doubt = "" if same_weights else ", or weights that were not sampled"
+            return f"This layer differs, or {other}{doubt}."
         if last is None and Stage.INPUTS not in self._now:
             if own.is_input and own.is_activation:
                 return f"The first saved input differs. {_DATA}"
@@ -184,6 +185,13 @@ class _Evidence:
 
     def _unknown(self) -> str:
         """Too little was saved to say."""
+        if advice := self._unsaved_steps():
+            return advice
+        if Stage.WEIGHTS in self._now:
+            return f"The weights agreed, so the data or the computation differs. {_SAVE_ALL}"
+        return f"The cause may be in the weights, the data or the computation. {_SAVE_ALL}"
+
+    def _unsaved_steps(self) -> str | None:
         place = self._place
         known = [
             found.step
@@ -197,9 +205,7 @@ class _Evidence:
                 "Record both with save_all=True and SaveConfig(save_interval=1, "
                 f"start_step={start}, end_step={place.step + 1})."
             )
-        if Stage.WEIGHTS in self._now:
-            return f"The weights agreed, so the data or the computation differs. {_SAVE_ALL}"
-        return f"The cause may be in the weights, the data or the computation. {_SAVE_ALL}"
+        return None
 
     def _just_before(self, stage: Stage) -> bool:
         found, place = self._earlier.get(stage), self._place
@@ -230,6 +236,8 @@ class _Evidence:
                 and (outcome := walk.examine(other))
             ):
                 gap = outcome.gap
-                if gap is None or gap.size != 1:
-                    return [(name, 0.0 if gap is None else gap.relative or math.inf)]
+                if gap is None:
+                    return [(name, 0.0)]
+                if gap.size != 1:  # Weights that a NaN has spoiled tell nothing.
+                    return [(name, gap.relative)] if gap.relative else []
         return []

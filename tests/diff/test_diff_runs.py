@@ -297,6 +297,21 @@ def test_an_argument_more_does_not_shift_the_others_into_a_difference(tmp_path):
     assert diff(a, b, rename={"h_input_2": "h_input_1"}).values_compared == {"forward": 2}
 
 
+def test_keras_weights_are_blamed_only_on_evidence(tmp_path):
+    def step(output=1, loss=1, kernel=(1, 2)):
+        tensors = {"d/inputs": f32(0), "d/outputs": f32(output), "loss": f32(loss)}
+        return tensors | {"d/weights/d/kernel:0": f32(*kernel)}
+
+    a = write(tmp_path / "a", {0: step(), 9: step()})
+    for name, steps, meaning in (
+        ("seed", {0: step(2, 2, (-2, 1))}, "initial weights"),
+        ("nan", {0: step(np.nan, np.nan, (np.nan, np.nan))}, "makes another output"),
+        ("large step", {0: step(1, 50, (-2, 1))}, "loss function differs"),
+        ("later", {0: step(), 9: step(2)}, "steps 0 to 9"),
+    ):
+        assert meaning in diff(a, write(tmp_path / name, steps)).meaning
+
+
 def test_bad_arguments_name_the_fix(tmp_path):
     a = write(tmp_path / "a", [{"encoder_output_0": f32(1)}])
     with pytest.raises(SMDebugValueError, match=r"Cannot rename 'encodr'.*'encoder'"):

@@ -3,8 +3,7 @@
 import numpy as np
 
 from smdebug_lite import modes
-from smdebug_lite.cli import diff as command
-from smdebug_lite.cli import main, program
+from smdebug_lite.cli import main
 from tests.trials.runs import Worker
 
 
@@ -27,7 +26,6 @@ def where(found):
 
 def run_command(capsys, *arguments):
     """The exit status, and what was printed."""
-    program.add_command(command.diff)
     capsys.readouterr()
     status = main(["diff", *map(str, arguments)])
     printed = capsys.readouterr()
