@@ -17,10 +17,7 @@ from smdebug_lite.report.steps import PHASES
 from smdebug_lite.rules.builtin.system import CPU, GPU, GPU_MEMORY, IO_WAIT
 
 TO_WATCH = "Run the script with `smdebug-lite run`, or call `smdebug_lite.watch(model)`."
-TO_PROFILE = (
-    "Run the script with `smdebug-lite run`, or point `SMPROFILER_CONFIG_PATH` at a file with "
-    '`{"ProfilingIntervalInMilliseconds": 500}`.'
-)
+TO_PROFILE = "Use `smdebug-lite run`, or point `SMPROFILER_CONFIG_PATH` at a profiler config."
 MEMORY = "MemoryUsedPercent"
 LOAD = {CPU: "CPU", GPU: "GPU", GPU_MEMORY: "GPU memory", MEMORY: "memory", IO_WAIT: "I/O wait"}
 

@@ -38,6 +38,8 @@ _DRAWINGS = {
     "Dataloader": "phases",
     "SlowSteps": "phases workers",
     "Stall": "step_time workers",
+    "Straggler": "workers step_time",
+    "WorkerDied": "workers step_time",
     "StepOutlier": "step_time",
     "MaxInitializationTime": "step_time",
 }
@@ -87,9 +89,7 @@ class Evidence:
         if table is None:
             return None
         rows = sorted(table.rows, key=lambda row: row[0] != finding.worker)[:_LAYERS_LISTED]
-        kept = (0, 1, 2, 4)
-        columns = [table.columns[number] for number in kept]
-        return replace(table, columns=columns, rows=[[r[n] for n in kept] for r in rows], note="")
+        return replace(table, rows=rows, note="").only((0, 1, 2, 4))
 
     def _scalar(self, finding: Finding) -> Chart | None:
         return self._curves.scalar(finding.where)

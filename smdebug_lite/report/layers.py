@@ -60,7 +60,9 @@ def section(reading: Reading, maps: list[HeatMap]) -> Section:
         HeatMaps(maps) if maps else Missing("Heat map", f"{_TO_SAVE}, or use `smdebug-lite run`."),
         _distributions(reading) or Missing("Distributions", f"{_TO_SAVE}, and no reductions."),
     ]
-    about = "Each row is a layer, from the first to the last, and each column a stretch of steps."
+    about = (
+        "Each row is a layer, and each column a stretch of steps. A cell shows its largest value."
+    )
     return Section("layers", "Layers", about, blocks)
 
 
@@ -108,14 +110,14 @@ def _mark_not_finite(
 
 
 def _distributions(reading: Reading) -> Distributions | None:
-    tensors, kinds = [], list(_KINDS)
+    tensors = []
     for name, found in reading.saved.quantiles.items():
         rows = np.array(found, float)
         steps = reading.axis.of_global(rows[:, 0])
         tensors.append(Distribution(name, steps, rows[:, 2:], steps[rows[:, 1] == 0]))
-    tensors.sort(
-        key=lambda t: (not len(t.not_finite), kinds.index(reading.saved.kinds[t.name] or ""))
-    )
+    # The first is shown at once: one that went bad, or else a layer's weights.
+    kinds = reading.saved.kinds
+    tensors.sort(key=lambda t: (not len(t.not_finite), kinds[t.name] != saved.WEIGHTS))
     many = len(tensors) >= saved.MAX_DISTRIBUTIONS
     note = f"Of the first {saved.MAX_DISTRIBUTIONS:,} tensors." if many else ""
     return Distributions(tensors, note) if tensors else None

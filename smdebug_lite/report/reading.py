@@ -25,7 +25,7 @@ from smdebug_lite.trials.vitals import Vitals
 class Reading:
     """`findings` are what `check` says, and `profiler_findings` those of AWS's profiler rules.
 
-    With `parameters`, which are a ProfilerReport's, the latter's issues count in the verdict too.
+    With `parameters`, which are a ProfilerReport's, the latter count in the verdict too.
     """
 
     def __init__(
@@ -51,11 +51,13 @@ class Reading:
         self.damaged = engine._samples.damaged | engine._spans.damaged  # The profiler's files.
         self.timeline.operators.read_traces(source.profiler_dir, self.on_damage)
         self.profiler_findings = by_weight(d.finding for d in profiler if d.finding)
-        self.findings: list[Finding] = by_weight(d.finding for d in default if d.finding)
+        asked = self.profiler_findings if parameters is not None else []
+        self.findings: list[Finding] = by_weight(
+            [*(d.finding for d in default if d.finding), *asked]
+        )
         if self.watched:
-            self.findings = diagnose(self.trial, source.ended)
-        if parameters is not None:
-            self.findings += [f for f in self.profiler_findings if f.status is Status.ISSUES_FOUND]
+            issues = [finding for finding in asked if finding.status is Status.ISSUES_FOUND]
+            self.findings = diagnose(self.trial, source.ended) + issues
         self._tables: dict[tuple[str, str], Vitals] = {}
 
     def on_damage(self, path: Path, why: str) -> None:

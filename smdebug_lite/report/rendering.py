@@ -60,6 +60,7 @@ def render(page: Page, reload_seconds: float = 0) -> str:
     html = _template().render(
         page=page,
         figure=figure,
+        figures=figures,
         data=data,
         plotly=plotly,
         script=script,

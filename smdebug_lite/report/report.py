@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import html
 import os
 import time
@@ -93,6 +94,7 @@ def follow(
             on_write(report)
             if report._ended:
                 return report
+            gc.collect()  # A run that was read refers to itself, and can hold much memory.
             now = time.monotonic()
             due = now + max(_LEAST_REST_SECONDS, _REST_FACTOR * (now - began))
             while time.monotonic() < due and not source.run.job.has_ended(look_now=False):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,11 @@ class Table:
     rows: Sequence[Sequence[Any]]
     note: str = ""
     folded: bool = False
+
+    def only(self, columns: Sequence[int]) -> Table:
+        """The same with these columns alone."""
+        rows = [[row[number] for number in columns] for row in self.rows]
+        return replace(self, columns=[self.columns[number] for number in columns], rows=rows)
 
 
 @dataclass

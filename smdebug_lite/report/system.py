@@ -94,7 +94,14 @@ def section(reading: Reading, when: Times | None) -> Section:
             "GPU use, bottlenecks and load balancing", no_gpu if timeline.nodes() else TO_PROFILE
         ),
     ]
+    if len(timeline.nodes()) == 1:
+        blocks = [_without_nodes(block) if isinstance(block, Table) else block for block in blocks]
     return Section("system", "System", about, [block for block in blocks if block])
+
+
+def _without_nodes(table: Table) -> Table:
+    kept = [number for number, column in enumerate(table.columns) if column.title != "Node"]
+    return table.only(kept)
 
 
 def _job(when: Times) -> Table:

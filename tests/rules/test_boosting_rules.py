@@ -7,6 +7,10 @@ from sklearn.metrics import confusion_matrix
 
 from smdebug_lite import SaveConfig
 from smdebug_lite.pytorch import Hook
+from smdebug_lite.report import Report
+from smdebug_lite.rules import CreateXgboostReport, invoke_rule
+from smdebug_lite.trials import create_trial
+from tests.report.pages import blocks, rows
 from tests.rules.jobs import fired, passed, record
 
 X = np.random.default_rng(0).normal(size=(600, 8))
@@ -46,6 +50,18 @@ def test_a_healthy_model_passes_and_is_summed_up(run):
     assert evidence["metrics"] == {"train-error": 1 - model.score(X, SPREAD)}
     assert next(iter(evidence["top_features"])) == f"f{model.feature_importances_.argmax()}"
     assert evidence["hyperparameters"] == {"max_depth": 12}
+    page = run / "rule-output" / "CreateXgboostReport" / "xgboost_report.html"
+    assert evidence["report"] == str(page) and "Feature importance: weight" in page.read_text()
+    shown = blocks(Report(run))
+    importances = {
+        name: row["Value"] for name, row in rows(shown["Feature importance: weight"]).items()
+    }
+    assert importances == {f"f{n}": share for n, share in enumerate(model.feature_importances_)}
+    assert shown["Hyperparameters"].rows == [("max_depth", 12)]
+    assert shown["error"].curves[0].values[-1] == 1 - model.score(X, SPREAD)
+    page.unlink()
+    invoke_rule(CreateXgboostReport(create_trial(run)))
+    assert page.exists()
 
 
 def test_a_feature_that_leaks_the_label(run):

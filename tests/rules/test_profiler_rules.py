@@ -20,38 +20,11 @@ from smdebug_lite.rules.builtin import PROFILER_RULES
 from smdebug_lite.rules.catalog import RuleSpec, build
 from smdebug_lite.rules.engine import Engine
 from smdebug_lite.rules.findings import exit_status
+from smdebug_lite.rules.profiles import percentiles
 from smdebug_lite.rules.source import Source
-from smdebug_lite.storage import trace_layout
-from smdebug_lite.storage.system_file import Metric, SystemWriter
 from smdebug_lite.storage.trace_writer import TimelineWriter
 from tests.rules.jobs import fired, lacked, one, passed, record
-
-START_US = 1_700_000_000_000_000
-HEALTHY = {"cpu": 40, "io": 1, "gpu0": 95, "gpu1": 88, "memory": 80}
-
-
-def sampled(run, count=1700, fault=None, since=0, after_each=lambda n: None):
-    """Sample n is taken at n / 2 s. Step k lasts from k s to k + 0.9 s."""
-    system, timeline = SystemWriter(run, "algo-1"), TimelineWriter(run, "0-host", START_US)
-    for n in range(count):
-        now, time_us = HEALTHY | (fault(n) if fault and n >= since else {}), START_US + n * 500_000
-        readings = [(Metric("gpu", g, "GPUUtilization"), now[g]) for g in ("gpu0", "gpu1")]
-        readings += [
-            (Metric("gpu", g, "GPUMemoryUtilization"), now["memory"]) for g in ("gpu0", "gpu1")
-        ]
-        for core in ("cpu0", "cpu1"):
-            readings += [(Metric("cpu", core, "CPUUtilization"), now["cpu"])]
-            readings += [(Metric("cpu", core, "I/OWaitPercentage"), now["io"])]
-        system.write([(time_us, readings)])
-        if n % 2:
-            phase, step = "Step:ModeKeys.TRAIN", (modes.TRAIN, n // 2, n // 2)
-            span = phase, phase, time_us - 500_000, time_us + 400_000, (1, "main"), step, None
-            timeline.write([span], 20_000)
-        after_each(n)
-    system.close()
-    timeline.finish()
-    trace_layout.mark_ended(run, True)
-    return run
+from tests.rules.samples import START_US, sampled
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +34,7 @@ def busy(tmp_path_factory):
 
 def test_busy_gpus_pass_every_rule(busy):
     findings = {finding.rule: finding for finding in check(busy, "ProfilerReport")}
+    assert findings.pop("ReportPage").status == "NoIssuesFound"
     assert list(findings.keys() ^ {rule.__name__ for rule in PROFILER_RULES}) == []
     assert findings.pop("Dataloader").status == "NotEnoughData"
     assert {finding.status for finding in findings.values()} == {"NoIssuesFound"}
@@ -135,6 +109,24 @@ def test_every_profiler_rule_says_how_to_profile(run):
     findings = check(record(run, []), "ProfilerReport")
     assert exit_status(findings) == 2
     assert all(f.status == "NotEnoughData" and "Profil" in f.advice for f in findings)
+
+
+def test_a_thinned_timeline_is_weighted(run):
+    """After 20 steps of 1 ms, each kept one stands for 8, and outliers for none."""
+    kept = [(1, 1)] * 20 + [(1, 8), (5, 0)] * 10
+    writer, phase = TimelineWriter(run, "0-host", START_US), "Step:ModeKeys.TRAIN"
+    for step, (ms, steps) in enumerate(kept):
+        start, at = START_US + step * 10**6, (modes.TRAIN, step, step)
+        span = phase, phase, start, start + 1000 * ms, (1, "main"), at, {"stands_for": steps}
+        writer.write([span], 1 << 20)
+    writer.finish()
+    finding = passed(run, "OverallFrameworkMetrics")
+    assert finding.evidence["seconds"] == {"TRAIN steps": 0.1} and "thinned" in finding.message
+
+
+def test_readings_count_by_the_time_that_they_cover():
+    times = np.cumsum([1] * 100 + [2] * 25 + [4] * 25)  # Busy for 100 s, and idle for 150.
+    assert percentiles(times, np.repeat([90, 10], [100, 50]), [0, 50, 70, 100]) == [10, 10, 90, 90]
 
 
 @pytest.fixture

@@ -46,6 +46,10 @@ class Figure {
     const [from, to] = this.range;
     const marks = own.xaxis?.type ? [] : this.page.marks.filter(({ at }) => from <= at && at <= to);
     const axis = { gridcolor: colour("grid"), zeroline: false, automargin: false };
+    const axisName = {
+      text: this.page.axis.split(" ").at(-1), showarrow: false, xref: "paper", x: 0, xanchor: "right", xshift: -12,
+      yref: "paper", y: 0, yanchor: "top", yshift: -4,
+    };
     const layout = {
       width: this.plot.clientWidth,
       height: this.plot.clientHeight,
@@ -71,7 +75,7 @@ class Figure {
       annotations: marks.map(({ at, number }) => ({
         x: at, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, text: `<b>${number}</b>`, width: 12,
         borderpad: 0, bgcolor: colour("bad"), font: { color: colour("on-sign"), size: 10 },
-      })),
+      })).concat(own.xaxis ? [] : axisName),
     };
     const config = { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false };
     await Plotly.react(this.plot, traces, layout, config);
@@ -235,9 +239,11 @@ class Stack extends Lines {
         fillpattern: { shape: PATTERNS[number], bgcolor: fill, fgcolor: "#000", fgopacity: 0.22, size: 6, solidity: 0.2 },
       };
     });
-    // A first step that compiles would flatten all the others.
+    // First steps that compile would flatten all the others.
     const sums = steps.map((_, i) => traces.reduce((sum, trace) => sum + trace.y[i], 0));
-    const [, top] = extremes([view[0] === 0 && sums.length > 8 ? sums.slice(1) : sums]);
+    const [[, highest], [, later]] = [extremes([sums]), extremes([sums.slice(3)])];
+    const top = view[0] === 0 && sums.length > 12 && highest > 2 * later ? 1.2 * later : highest;
+    if (top < highest) this.addToLegend(`(the first reach ${shown(highest, "seconds")})`);
     return this.render(traces, { yaxis: linearAxis([0, top * 1.05], "seconds") });
   }
 
