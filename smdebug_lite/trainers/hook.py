@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
 
@@ -33,6 +33,16 @@ def _event(method: Callable[..., Any]) -> Callable[..., Any]:
 
 class TrainerWatcher(Watcher):
     """Numbers its training steps as the trainer does, and leaves it to the trainer to stop."""
+
+    def _start(self, resume: bool, max_buffer_bytes: int) -> None:
+        self._global_step: Callable[[], int] = int
+        self._is_last_pass: Callable[[], bool] = bool
+        self._latest: dict[ModeKeys, StepId] = {}
+        self._heard_loss: Tensor | None = None
+        self._surely_evaluates = self._batch_began = self._stops = False
+        super()._start(resume, max_buffer_bytes)
+
+    # What a callback tells and asks.
 
     @_event
     def follow(self, global_step: Callable[[], int], is_last_pass: Callable[[], bool]) -> None:
@@ -82,10 +92,10 @@ class TrainerWatcher(Watcher):
         self._heard_loss = None
 
     @_event
-    def save_metrics(self, metrics: Mapping[str, Any], mode: ModeKeys) -> None:
+    def save_metrics(self, metrics: Iterable[tuple[str, Any]], mode: ModeKeys) -> None:
         """Save those that are numbers as scalars, at the latest step of this mode."""
         at = self._latest.get(mode) or self._counter.at or self._counter.upcoming(mode)
-        for name, value in metrics.items():
+        for name, value in metrics:
             if self._recorder and (type(value) is float or self._is_one_number(value)):
                 self._recorder.save_scalar(f"{SCALAR_PREFIX}{name}", value, at, now_us(), False)
 
@@ -95,13 +105,7 @@ class TrainerWatcher(Watcher):
         self._stops = self._stops or super()._due_stop(ModeKeys.TRAIN) is not None
         return self._stops
 
-    def _start(self, resume: bool, max_buffer_bytes: int) -> None:
-        self._global_step: Callable[[], int] = int
-        self._is_last_pass: Callable[[], bool] = bool
-        self._latest: dict[ModeKeys, StepId] = {}
-        self._heard_loss: Tensor | None = None
-        self._surely_evaluates = self._batch_began = self._stops = False
-        super()._start(resume, max_buffer_bytes)
+    # Where it differs from any watcher.
 
     def _take_off(self) -> None:
         self._global_step, self._is_last_pass = int, bool  # Lets go of the trainer.

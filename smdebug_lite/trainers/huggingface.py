@@ -55,11 +55,11 @@ class WatchCallback(BaseCallback, TrainerCallback):
     on_predict = on_evaluate
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        metrics = dict(logs or {})
         if self._logs_evaluation:
-            metrics = {name: value for name, value in (logs or {}).items() if name != "epoch"}
-            self.hook.save_metrics(metrics, ModeKeys.EVAL)
-        else:
-            self.hook.save_metrics(logs or {}, ModeKeys.TRAIN)
+            metrics.pop("epoch", None)  # That series is training's.
+        mode = ModeKeys.EVAL if self._logs_evaluation else ModeKeys.TRAIN
+        self.hook.save_metrics(metrics.items(), mode)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._ended_by_train:  # A subclass has a `train` of its own.

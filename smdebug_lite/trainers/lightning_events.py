@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +15,7 @@ class LightningEvents(BaseCallback):
     """It begins after the sanity check, and after a checkpoint has been restored."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._saved: dict[str, Any] = {}
+        self._logged: dict[str, Any] = {}
         self._step_before, self._updated = trainer.global_step, False
         self._begin(pl_module, lambda: trainer.global_step, lambda: trainer.is_last_batch)
 
@@ -62,20 +62,22 @@ class LightningEvents(BaseCallback):
         self._end(exception)
 
     def _save_metrics(self, trainer: Any, mode: ModeKeys) -> None:
-        """Save what has been logged since the last call.
+        self.hook.save_metrics(self._newly_logged(trainer), mode)
+
+    def _newly_logged(self, trainer: Any) -> Iterator[tuple[str, Any]]:
+        """Lazy, so that it runs only for a hook that records, which contains any failure.
 
         Reading `logged_metrics` computes any epoch's metric that is pending, perhaps by a
         collective. So it is never read at an epoch's end before Lightning has, nor on an exception.
         """
-        if self._training and not self.hook.dry_run:
-            logged, saved = dict(trainer.logged_metrics), self._saved
-            fresh = {n: value for n, value in logged.items() if not _is_same(value, saved.get(n))}
-            self._saved = logged
-            self.hook.save_metrics(fresh, mode)
+        earlier, self._logged = self._logged, dict(trainer.logged_metrics)
+        for name, value in self._logged.items():
+            if not _is_same(value, earlier.get(name)):
+                yield name, value
 
 
 def _is_same(value: Any, earlier: Any) -> bool:
     """Lightning keeps handing out a logged tensor, each time as a new view of the same memory."""
-    if isinstance(value, Tensor) and isinstance(earlier, Tensor):
+    if type(value) is Tensor and type(earlier) is Tensor:
         return value.data_ptr() == earlier.data_ptr()
     return value is earlier

@@ -12,6 +12,7 @@ from smdebug_lite.storage.store import LocalStore
 def column(trial, name, table="steps"):
     """A column of the vitals, by training step."""
     vitals = trial.vitals(table)
+    assert len(set(vitals.steps)) == len(vitals)
     return dict(zip(vitals.steps.tolist(), vitals[name].tolist(), strict=True))
 
 

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import zipfile
 from pathlib import Path
 
@@ -187,6 +188,21 @@ def test_a_teacher_in_the_loss_makes_no_eval_step():
     trial = create_trial("run")
     assert trial.vitals().global_steps.tolist() == [0, 1, 2]
     assert not len(trial.vitals("evaluation"))
+
+
+def test_subclasses_may_have_their_own_train_and_their_own_collections():
+    class Configured(WatchCallback):
+        def on_train_begin(self, *event, **kwargs):
+            super().on_train_begin(*event, **kwargs)
+            self.hook.get_collection("norms").include("ln_f_output")
+
+    class Own(Trainer):
+        train = inspect.unwrap(Trainer.train)
+
+    trainer(Configured("run", include_collections=["norms"]), kind=Own, max_steps=1).train()
+    trial = create_trial("run")
+    assert trial.loaded_all_steps
+    assert trial.tensor("transformer.ln_f_output_1").value(0, modes.TRAIN).shape == (4, 8, 16)
 
 
 def test_a_search_for_the_batch_size_stays_one_run():

@@ -175,6 +175,6 @@ def test_the_command_itself(name, monkeypatch):
     command = [sys.executable, "-m", "smdebug_lite", "run", "--out", "run", "train.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("[smdebug_lite]") == 2, done.stderr
+    assert done.stderr.count("No issues found in 30 steps") == 1, done.stderr
     assert create_trial("run").vitals().steps.tolist() == list(range(30))
     assert verdict() == []
