@@ -158,13 +158,13 @@ class Stopwatch:
             handle.remove()
 
 
-def stall(how: str, folder: str) -> tuple[float, float, float]:
+def stall(how: str, folder: str, steps: int = SCHEDULES["large"][0]) -> tuple[float, float, float]:
     """For a saved step of the large run: the time spent in callbacks, the whole step's, and the
     time in callbacks without the first saved step, which touches the buffer's pages.
 
     `how` is "smdebug_lite", "none", or "copy": the limit, a plain copy into reused buffers.
     """
-    job, (steps, every) = Job("large"), SCHEDULES["large"]
+    job, (_, every) = Job("large"), SCHEDULES["large"]
     job.run(2)
     buffers = {name: tensor.detach().clone() for name, tensor in job.tensors().items()}
     step, saved_steps, first = 0, 0.0, 0.0

@@ -69,9 +69,10 @@ class RunCap:
             message = f"A step of {nbytes} bytes does not fit into max_run_bytes; raise that"
             self._faults.report("steps too large for the cap", message)
 
-    def trim(self) -> None:
+    def trim(self, at_once: bool = False) -> None:
         """Now and then, keep all else within its share."""
-        if self._attempt.rank or (began := time.monotonic()) < self._next_look:
+        began = time.monotonic()
+        if self._attempt.rank or (began < self._next_look and not at_once):
             return
         store = self._store
         tops = store.names("") - {layout.EVENTS, layout.INDEX}

@@ -146,6 +146,8 @@ class RunWriter:
     def close(self, num_workers: int) -> None:
         """Write what is left, and then that the run has ended."""
         self._flush_buffers()
+        if self.cap:
+            self.cap.trim(at_once=True)
         self._summary.close(self._series.names, whole=self.cap is None)
         self._attempt.faults = dict(self._faults.counts)
         end_attempt(self._store, self._attempt, num_workers)

@@ -55,6 +55,11 @@ class Trial:
             f"{len(run.table.parts)} saved steps, {'ended' if run.ended else 'not ended'}>"
         )
 
+    def _repr_html_(self) -> str:
+        from smdebug_lite.trials.display import trial_html  # Readers import fast without it.
+
+        return trial_html(self)
+
     @property
     def dynamic_refresh(self) -> bool:
         """Whether queries look for new files. `no_refresh` and `refresh` set it for a block."""

@@ -1,4 +1,4 @@
-"""`max_run_bytes`: the run stays under it, and keeps its first, its latest and evenly spread steps."""
+"""`max_run_bytes`: a run stays under it, with its first, latest and evenly spread steps."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,6 @@ import pytest
 from smdebug_lite import SaveConfig, modes
 from smdebug_lite.cli import main
 from smdebug_lite.exceptions import SMDebugValueError, StepUnavailable
-from smdebug_lite.storage import cap
 from smdebug_lite.trials import create_trial
 from tests.capture.toy_hook import ToyHook
 
@@ -60,8 +59,7 @@ def test_a_follower_is_told_that_a_step_is_gone(tmp_path):
     assert list(tensor.values()) == create_trial(tmp_path).steps()
 
 
-def test_scalars_and_tensorboard_give_up_their_oldest_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(cap, "_LOOK_SECONDS", 0)
+def test_scalars_and_tensorboard_give_up_their_oldest_files(tmp_path):
     with ToyHook(tmp_path, export_tensorboard=True, max_run_bytes=CAP) as hook:
         for step in range(12_000):
             hook.run()
@@ -69,13 +67,16 @@ def test_scalars_and_tensorboard_give_up_their_oldest_files(tmp_path, monkeypatc
             if step % 400 == 0:
                 hook.flush()
     steps = create_trial(tmp_path).tensor("scalar/x").steps()
-    assert size(tmp_path) <= CAP / 4 and steps == list(range(steps[0], 12_000)) and 0 < steps[0] < 8000
+    assert size(tmp_path) <= CAP / 4
+    assert steps == list(range(steps[0], 12_000)) and 0 < steps[0] < 8000
 
 
 def test_a_step_that_cannot_fit_is_counted(tmp_path, warned):
     with ToyHook(tmp_path, **OPTIONS) as hook:
         train(hook, 2, elements=CAP // 8)
-    assert size(tmp_path) < CAP and create_trial(tmp_path).faults()["steps too large for the cap"] == 2
+    assert (
+        size(tmp_path) < CAP and create_trial(tmp_path).faults()["steps too large for the cap"] == 2
+    )
 
 
 def test_wrong_caps(tmp_path):

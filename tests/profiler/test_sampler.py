@@ -153,17 +153,17 @@ def write_files(folder, files):
 
 
 def test_traffic_is_counted_once():
-    """In a network namespace of its own, with a bridge, a port of that, and the port's peer."""
+    """In a network namespace of its own, with a link that is stacked on another."""
     private = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c"]
     setup = (
-        "mount -t sysfs sysfs /sys && ip link add br type bridge && "
-        "ip link add port master br type veth peer name pod"
+        "mount -t sysfs sysfs /sys && ip link add name pod type veth peer name far && "
+        "ip link add link pod name stacked type macvlan"
     )
     if not shutil.which("unshare") or subprocess.run([*private, setup]).returncode:
         pytest.skip("needs network namespaces and iproute2")
     program = (
         "from smdebug_lite.profiler.host_counters import _counts_own_traffic as counts; "
-        "print(*filter(counts, b'lo br port pod unlisted'.split()))"
+        "print(*filter(counts, b'lo stacked pod unlisted'.split()))"
     )
     command = [*private, f'{setup} && "$0" -c "$1"', sys.executable, program]
     assert subprocess.check_output(command, text=True) == "b'pod' b'unlisted'\n"
