@@ -48,7 +48,7 @@ def _cost(settings: Settings, job: str, spread: str, warm_up: int, steps: int, r
 
 def ddp_watch_resnet18(settings: Settings) -> None:
     """ResNet-18 under DDP, on 8 images of 224 x 224 for each of two ranks."""
-    _cost(settings, "resnet18", "DDP", warm_up=4, steps=1, rounds=20)
+    _cost(settings, "resnet18", "DDP", warm_up=3, steps=1, rounds=10)
 
 
 def ddp_watch_small(settings: Settings) -> None:
@@ -58,7 +58,7 @@ def ddp_watch_small(settings: Settings) -> None:
 
 def fsdp_watch_resnet18(settings: Settings) -> None:
     """The same ResNet-18 under FSDP2."""
-    _cost(settings, "resnet18", "FSDP2", warm_up=4, steps=1, rounds=20)
+    _cost(settings, "resnet18", "FSDP2", warm_up=3, steps=1, rounds=10)
 
 
 BENCHMARKS = [ddp_watch_resnet18, ddp_watch_small, fsdp_watch_resnet18]

@@ -20,7 +20,7 @@ from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch import compiled, sharding
 from smdebug_lite.pytorch.activations import Activations, tensors_in
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.backward import BackwardWatch
@@ -66,6 +66,12 @@ class Hook(base.BaseHook):
         """Record this model. Register each of several models; a compiled one will do."""
         model = compiled.unwrap(_checked_module("register_module", module))
         if self._is_active() and (label := self._models.add(model)):
+            if sharding.has_flat_shards(model):
+                self._faults.notice(
+                    "flat shards",
+                    "Under FullyShardedDataParallel, weights, gradients and their norms are each "
+                    "rank's own flat pieces. With fully_shard (FSDP2) they are recorded whole.",
+                )
             self._watch_process()
             self._pace.forget_optimizers()
             self._module_requests = -1

@@ -116,6 +116,11 @@ def fsdp_parameters(modules: Iterable[Any]) -> dict[tuple[int, str], Any]:
     return found
 
 
+def has_flat_shards(model: nn.Module) -> bool:
+    """Whether it uses the older FSDP, whose shards look like whole tensors."""
+    return any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
+
+
 def gathered(record: Any) -> Tensor | None:
     """The copy that autograd sees, once FSDP2 has made it."""
     return getattr(record, "_unsharded_param", None)

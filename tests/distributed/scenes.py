@@ -1,5 +1,6 @@
 """Run by each rank: the training job in many ways, each bare and recorded, in one launch."""
 
+import gc
 import sys
 from functools import partial
 
@@ -125,6 +126,8 @@ def four_ranks():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    train(Net())
+    gc.freeze()  # Each hook searches the heap, which need not hold torch's own objects.
     {"2": two_ranks, "4": four_ranks}[sys.argv[1]]()
     torch.save(results, f"results_{dist.get_rank()}.pt")
     dist.destroy_process_group()

@@ -15,6 +15,7 @@ from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.trials import create_trial
 from tests.capture.toy_hook import ToyHook
 from tests.distributed.launch import finish, kill, start_ranks, start_torchrun, torchrun, wait_until
+from tests.scripts import ROOT
 
 RANK = Path(__file__).with_name("plain_rank.py")
 
@@ -164,3 +165,17 @@ def test_a_rank_that_is_killed_mid_step_leaves_a_sharded_run_that_reads(tmp_path
         trial.tensor("Net_first.weight").value(4, modes.TRAIN)
     (crash,) = (incident for incident in trial.incidents() if incident.kind == "crash")
     assert (crash.worker, crash.phase) == ("worker_0", "communication")
+
+
+@pytest.mark.long
+def test_the_example_resumes_from_its_checkpoint_and_a_second_job_is_refused(tmp_path):
+    example, folder = ROOT / "examples/ddp_digits.py", ["--out", "run", "--epochs", 4]
+    crashing = ["--fault", "crash", "--checkpoint", "a.pt"]
+    out, err = torchrun(tmp_path, example, *folder, *crashing, options=["--max-restarts=1"])
+    assert float(out.split()[-1]) > 0.8 and "No issues found in 100 steps" in err
+    trial = create_trial(tmp_path / "run")
+    for worker in ("worker_0", "worker_1"):
+        assert trial.vitals(worker=worker).steps[-50:].tolist() == list(range(50, 100))
+    _, err = torchrun(tmp_path, example, *folder, options=["--max-restarts=1"], status=1)
+    assert "already holds a run" in err
+    assert len(read_attempts(LocalStore(str(tmp_path / "run")))) == 4

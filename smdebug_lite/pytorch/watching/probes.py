@@ -23,7 +23,7 @@ SAMPLE_SIZE = 1 << 13
 _LARGE = 1 << 16
 _CHUNK = 1 << 18
 _HALVES = (torch.float16, torch.bfloat16)
-_INTEGERS = {1: torch.int8, 2: torch.int16}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _PRIME = (1 << 24) - 3  # The vitals are float32, which holds every whole number below it.
 # Other libraries' marks on a plain tensor that is a rank's own part: FSDP1, DeepSpeed, Megatron.
 _PART_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "tensor_model_parallel")
@@ -226,9 +226,7 @@ def _bit_sum(weight: Tensor) -> Tensor:
     """Unlike a norm, this notices any one changed bit, and the order of adding does not matter."""
     if weight.layout is not torch.strided or weight.is_quantized:
         return torch.zeros((), dtype=torch.int32, device=weight.device)
-    if weight.itemsize == 4:
-        return weight.view(torch.int32).sum(dtype=torch.int32)
-    flat = weight.reshape(-1)
-    whole_words = not (flat.nbytes % 4 or flat.storage_offset() * flat.itemsize % 4)
-    words = flat.view(torch.int32 if whole_words else _INTEGERS[flat.itemsize])
-    return words.sum(dtype=torch.int32)
+    if weight.itemsize > 4:
+        return weight.contiguous().view(-1).view(torch.int32).sum(dtype=torch.int32)
+    words = _INTEGERS[weight.itemsize]  # A wider sum would copy the weight first.
+    return weight.view(words).sum(dtype=words).int()
