@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import resource
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -64,6 +65,7 @@ def write_watched(folder: str, steps: int = STEPS, layers: int = LAYERS) -> None
     usual |= {"input_dead": 0.05, "input_saturated": 0.05, "memory_bytes": 1e9}
     fixed = {"has_loss": 1, "trainable": 1, "optimized": 1, "optimizer": 0, "skipped": 0}
     fixed |= {"stale_gradients": 0, "inference_seconds": 0}
+    start_us = time.time_ns() // 1000 - 100_000 * steps
     BaseHook(folder).close()
     writer, written = VitalsWriter(LocalStore(folder), 0, "worker_0"), 0
     for start in range(0, steps, _STEPS_A_BLOCK):
@@ -73,7 +75,7 @@ def write_watched(folder: str, steps: int = STEPS, layers: int = LAYERS) -> None
             at = sampled if layout.layers else every
             rows = np.zeros(len(at), row_type(layout))
             rows["global_step"] = rows["step"] = at
-            rows["time_us"] = 1_700_000_000_000_000 + 100_000 * at
+            rows["time_us"] = start_us + 100_000 * at
             values = rows["values"]
             values[:] = rng.lognormal(0, 0.1, values.shape)
             for number, column in enumerate(layout.columns):

@@ -9,12 +9,13 @@ from smdebug_lite.report.curves import Curves
 from smdebug_lite.report.evidence import Evidence
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Card, Chart, HeatMaps, Page, Section
+from smdebug_lite.report.thinning import STEPS_AROUND
 from smdebug_lite.report.verdict import verdict
 from smdebug_lite.report.wording import shown
 
 # These happen at a step, and so are drawn close up.
-_EVENTS = ("Divergence", "LossSpike", "NonFiniteOrigin", "ExplodingTensor")
-_STEPS_AROUND = 150
+_NAN = "NonFiniteOrigin"
+_EVENTS = ("Divergence", "LossSpike", _NAN)
 
 
 def build_page(reading: Reading) -> Page:
@@ -80,10 +81,8 @@ def _extent(sections: list[Section], marks: list[int]) -> tuple[float, float]:
 def _window(card: Card, extent: tuple[float, float]) -> tuple[float, float]:
     if card.at is None or card.finding.rule not in _EVENTS:
         return extent
-    steps = [card.at, *(effect.at for effect in card.consequences if effect.at is not None)]
-    spoiled = [e.at for e in card.consequences if e.finding.rule in _EVENTS and e.at is not None]
-    first, last = min(steps), max([card.at, *spoiled])
-    # A thinned curve needs more steps to show its shape.
-    before = max(_STEPS_AROUND, (extent[1] - extent[0]) / 30)
-    after = before if not spoiled else max(10, (last - max(first - before, extent[0])) / 4)
-    return max(first - before, extent[0]), min(last + after, extent[1])
+    first = max(card.at - STEPS_AROUND, extent[0])
+    ends = [e.at for e in (card, *card.consequences) if e.finding.rule == _NAN and e.at is not None]
+    # After a NaN there is nothing more to see.
+    last = max(ends) + max(10, (max(ends) - first) / 4) if ends else card.at + STEPS_AROUND
+    return first, min(last, extent[1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class Curves:
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
+        marks = (reading.place(finding) for finding in reading.findings)
+        self._curve = partial(thinning.curve, around=[step for step in marks if step is not None])
 
     def section(self) -> Section:
         """All of them."""
@@ -52,7 +54,7 @@ class Curves:
             *self._others(),
         ]
         about = "Drag across a chart to zoom them all. Double-click to zoom out."
-        return Section("training", "Training", about, blocks)
+        return Section("training", "Training", about + self._reading.whose(), blocks)
 
     def loss(self, worker: str | None = None) -> Chart | None:
         """The training loss, and that of evaluations."""
@@ -63,7 +65,7 @@ class Curves:
             for turn in turns:
                 rows = has & (own["optimizer"] == turn) if len(turns) > 1 else has
                 name = f"optimizer {turn:.0f}" if len(turns) > 1 else "training"
-                curves.append(thinning.curve(name, own.steps[rows], own["loss"][rows]))
+                curves.append(self._curve(name, own.steps[rows], own["loss"][rows]))
             if len(table := self._reading.vitals(EVALUATION, worker)):
                 curves.append(_means("evaluation", table.steps, table["loss"]))
             else:
@@ -81,7 +83,7 @@ class Curves:
         curves = self._column("gradient_norm", "all gradients", worker) or self._named(_NORM)
         if not curves and (norms := self._reading.saved.gradient_norms()).size:
             steps = self._reading.axis.of_global(norms[0])
-            curves = [thinning.curve("saved gradients", steps, norms[1])]
+            curves = [self._curve("saved gradients", steps, norms[1])]
         return self._chart("Gradient norm", curves)
 
     def step_time(self, worker: str | None = None) -> Chart | None:
@@ -107,7 +109,7 @@ class Curves:
             device = gpu if gpu and gpu in timeline.devices(node, metric) else ""
             steps, values = self._reading.axis.of_times(*timeline.readings(node, metric, device))
             if metric != IO_WAIT or (values >= 1).any():
-                curves.append(thinning.curve(name.replace("GPU", device or "GPU"), steps, values))
+                curves.append(self._curve(name.replace("GPU", device or "GPU"), steps, values))
         note = f"Of {node}." if len(nodes) > 1 else ""
         return self._chart("System load", curves, "percent", note)
 
@@ -135,6 +137,11 @@ class Curves:
         """A scalar by its name in the run."""
         return self._chart(name or "", self._scalars.get(name or "", []))
 
+    def measured(self, name: str, steps: np.ndarray, values: np.ndarray) -> Curve:
+        """The curve of a column in which NaN means that nothing was measured."""
+        known = ~np.isnan(values)
+        return self._curve(name, steps[known], values[known])
+
     def _no_load(self) -> Missing:
         short = "The training loop was too short for a sample. Sample more often."
         return Missing("System load", short if self._reading.timeline.nodes() else TO_PROFILE)
@@ -144,14 +151,13 @@ class Curves:
     ) -> Chart | None:
         curves = [curve for curve in curves if len(curve.steps)][:_CURVES]
         if any(curve.thinned for curve in curves):
-            note = f"{note} Thinned to the highest and lowest values.".strip()
+            note = f"{note} Thinned: each stretch keeps its highest and lowest value.".strip()
         return Chart(title, curves, unit, note=note) if curves else None
 
     def _column(self, column: str, name: str, worker: str | None) -> list[Curve]:
         if (own := self._reading.steps_of(worker)) is None:
             return []
-        curve = thinning.measured(name, own.steps, own[column])
-        return [curve] if len(curve.steps) else []
+        return [curve] if len((curve := self.measured(name, own.steps, own[column])).steps) else []
 
     def _names(self, pattern: re.Pattern[str], collection: str = "") -> list[str]:
         member = self._reading.source.in_collection
@@ -198,7 +204,7 @@ class Curves:
         )
         training, curves = np.isin(modes, _TRAINING), []
         if training.any():
-            curves.append(thinning.curve(name, steps[training], values[training]))
+            curves.append(self._curve(name, steps[training], values[training]))
         if not training.all():
             label = f"{name} (evaluation)" if curves else name
             # An evaluation is the mean over its steps, at the last of them.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS
-from smdebug_lite.report import layers, thinning, timing
+from smdebug_lite.report import layers, timing
 from smdebug_lite.report.curves import Curves
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Chart, Column, Curve, HeatMap, Table
@@ -38,7 +38,8 @@ _DRAWINGS = {
     "Dataloader": "phases",
     "SlowSteps": "phases workers",
     "Stall": "step_time workers",
-    "Straggler": "workers step_time",
+    "Straggler": "workers phases",
+    "ReplicaDrift": "replicas",
     "WorkerDied": "workers step_time",
     "StepOutlier": "step_time",
     "MaxInitializationTime": "step_time",
@@ -99,7 +100,8 @@ class Evidence:
             if finding.where in heat.layers:
                 row = heat.cells[heat.layers.index(finding.where or "")]
                 curve = Curve(finding.where or "", heat.steps[row == row], row[row == row])
-                return Chart(heat.title, [curve], heat.unit)
+                spoiled = " (∞ stands for NaN too)" * bool(np.isinf(row).any())
+                return Chart(heat.title + spoiled, [curve], heat.unit)
         return None
 
     def _dead(self, finding: Finding) -> Chart | None:
@@ -115,8 +117,18 @@ class Evidence:
         steps, shares = layers.by_layer(vitals, column)
         own = shares[:, vitals.layers.index(finding.where or "")]
         return Chart(
-            f"{title} in {finding.where}", [thinning.measured("share", steps, own)], "share"
+            f"{title} in {finding.where}", [self._curves.measured("share", steps, own)], "share"
         )
+
+    def _replicas(self, finding: Finding) -> Chart | None:
+        """The first parameter that the finding names, on its worker and on the first others."""
+        name, curves = next(iter(finding.evidence.get("parameters", ())), None), []
+        for worker in sorted(self._reading.workers, key=lambda own: own != finding.worker)[:3]:
+            if name in (vitals := self._reading.vitals(PARAMETERS, worker)).layers:
+                steps, norms = layers.by_layer(vitals, "weight_norm")
+                own = norms[:, vitals.layers.index(name or "")]
+                curves.append(self._curves.measured(worker, steps, own))
+        return Chart(f"Norm of {name}", curves) if curves else None
 
     def _gradients_by_layer(self, finding: Finding) -> Table | None:
         return self._by_layer(finding, "gradient_norm", "Gradient norm")

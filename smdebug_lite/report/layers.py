@@ -63,7 +63,7 @@ def section(reading: Reading, maps: list[HeatMap]) -> Section:
     about = (
         "Each row is a layer, and each column a stretch of steps. A cell shows its largest value."
     )
-    return Section("layers", "Layers", about, blocks)
+    return Section("layers", "Layers", about + reading.whose() * reading.watched, blocks)
 
 
 def heat_maps(reading: Reading) -> list[HeatMap]:

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from smdebug_lite.core.vitals import STEPS
 from smdebug_lite.report.saved import SavedTensors
 from smdebug_lite.report.steps import Axis, Steps
@@ -65,6 +67,13 @@ class Reading:
         self.damaged.add(path)
         warn_of_damage(path, why)
 
+    def place(self, finding: Finding) -> int | None:
+        """A finding's step on the axis."""
+        # AWS's rules come in a set, and count global steps. The diagnosis counts training steps.
+        if finding.step is None or finding.part_of is None:
+            return finding.step
+        return int(self.axis.of_global(np.array([finding.step]))[0])
+
     def vitals(self, table: str, worker: str | None = None) -> Vitals:
         """A worker's table; the first worker's if there is no such worker."""
         known = sorted(self.source.run.vitals.workers(), key=naturally)
@@ -86,6 +95,11 @@ class Reading:
     def steps_of(self, worker: str | None = None) -> Steps | None:
         """A worker's steps, or else the first worker's."""
         return self.workers.get(worker or "") or next(iter(self.workers.values()), None)
+
+    def whose(self) -> str:
+        """With several workers, a sentence that names the one that is drawn, led by a space."""
+        first, *others = self.workers or [""]
+        return f" Unless a chart names its workers, it shows {first}." if others else ""
 
     @cached_property
     def sampled_s(self) -> tuple[float, float] | None:

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from smdebug_lite.report.rows import Curve
 
 MAX_POINTS = 4000
+STEPS_AROUND = 150
 # A heat map has about this many cells, within these numbers of columns.
 _CELLS, _COLUMNS = 100_000, (8, 240)
 _STRETCHES = 200
 
 
-def curve(name: str, steps: np.ndarray, values: np.ndarray, limit: int = MAX_POINTS) -> Curve:
-    """Of each stretch the lowest and the highest value, and the first NaN and infinities."""
+def curve(
+    name: str,
+    steps: np.ndarray,
+    values: np.ndarray,
+    around: Iterable[int] = (),
+    limit: int = MAX_POINTS,
+) -> Curve:
+    """Of each stretch the lowest and the highest value, and the first NaN and infinities.
+
+    Near the steps in `around`, every value is kept.
+    """
     if len(steps) <= limit:
         return Curve(name, steps, values)
     width = -(-2 * len(values) // limit)
@@ -27,14 +39,11 @@ def curve(name: str, steps: np.ndarray, values: np.ndarray, limit: int = MAX_POI
         chosen.append(starts + np.where(finite, blocks, -np.inf).argmax(1))
         for odd in (np.isnan(blocks), blocks == np.inf, blocks == -np.inf):
             chosen.append((starts + odd.argmax(1))[odd.any(1)])
+    for step in around:
+        first, last = np.searchsorted(steps, (step - STEPS_AROUND, step + STEPS_AROUND + 1))
+        chosen.append(np.arange(first, min(last, first + limit)))
     kept = np.unique(np.minimum(np.concatenate(chosen), len(values) - 1))
     return Curve(name, steps[kept], values[kept], thinned=True)
-
-
-def measured(name: str, steps: np.ndarray, values: np.ndarray, limit: int = MAX_POINTS) -> Curve:
-    """The same for a column in which NaN means that nothing was measured."""
-    known = ~np.isnan(values)
-    return curve(name, steps[known], values[known], limit)
 
 
 def stretches(steps: np.ndarray, count: int = _STRETCHES) -> np.ndarray:

@@ -38,7 +38,8 @@ def section(reading: Reading, curves: Curves) -> Section:
         *reading.timeline.operators.tables(),
         python_functions(reading.source.profiler_dir, reading.on_damage),
     ]
-    return Section("time", "Where the time goes", _about(reading), [b for b in blocks if b])
+    about = _about(reading) + reading.whose()
+    return Section("time", "Where the time goes", about, [b for b in blocks if b])
 
 
 def phase_table(own: Steps | None) -> Table | None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Card, Column, Table, Verdict
 from smdebug_lite.rules.catalog import BUILT_IN
 from smdebug_lite.rules.detector import counted
+from smdebug_lite.rules.diagnosis.chart import in_words
 from smdebug_lite.rules.findings import Finding, Status
 
 _TITLES = {
@@ -69,9 +68,8 @@ def verdict(reading: Reading, draw: Callable[[Finding], list[Block]]) -> Verdict
     for card in cards:
         card.evidence = draw(card.finding)
     notes = [] if reading.watched and issues else _notes(reading, rest)
-    shown = {finding.rule for finding in issues}
-    flagged = [f for f in reading.profiler_findings if f.status is Status.ISSUES_FOUND]
-    if others := ", ".join(finding.rule for finding in flagged if finding.rule not in shown):
+    flagged = [f.rule for f in reading.profiler_findings if f.status is Status.ISSUES_FOUND]
+    if not issues and (others := ", ".join(flagged)):
         notes.append(f"Of AWS's profiler rules, {others} found something: see System, below.")
     crashes = [incident for incident in reading.trial.incidents() if incident.kind == "crash"]
     for crash in crashes[-1:]:
@@ -115,7 +113,8 @@ def _tally(findings: list[Finding]) -> str:
 
 def _notes(reading: Reading, rest: list[Finding]) -> list[str]:
     if reading.watched:
-        return [f"{_message(finding)} {_advice(finding)}".strip() for finding in rest]
+        said = (f"{_message(finding)} {_advice(finding)}".strip() for finding in rest)
+        return [text.replace("Nothing wrong was found in", "The diagnosis covers") for text in said]
     judged = sum(finding.status is not Status.NOT_ENOUGH_DATA for finding in reading.findings)
     if judged:
         had = f"{judged} of {counted(len(reading.findings), 'rule')} had the data to judge it."
@@ -124,12 +123,9 @@ def _notes(reading: Reading, rest: list[Finding]) -> list[str]:
 
 
 def _card(reading: Reading, finding: Finding) -> Card:
-    at = finding.step
-    # AWS's rules come in a set, and count global steps. The diagnosis counts training steps.
-    if at is not None and finding.part_of is not None:
-        at = int(reading.axis.of_global(np.array([at]))[0])
+    at = reading.place(finding)
     place = [] if at is None else [f"step {at:,}"]
-    place += [f"in {finding.where}"] * bool(finding.where)
+    place += [f"in {in_words(str(finding.where))}"] * bool(finding.where)
     several = max(len(reading.workers), len(reading.source.run.job.workers)) > 1
     place += [f"on {finding.worker}"] * bool(finding.worker and several)
     title = _TITLES.get(finding.rule) or _summary(finding.rule).rstrip(".") or finding.rule

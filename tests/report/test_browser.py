@@ -47,7 +47,8 @@ def test_the_charts_hold_the_jobs_own_numbers(page, diverged):
 
 def test_one_zoom_moves_every_chart_and_the_filter_picks_layers(page):
     loss, heat = chart(page, "Loss"), page.locator(".heat")
-    assert max(layout(loss)["yaxis"]["range"]) > 5  # In decades: the blow-up sets the scale.
+    assert max(layout(loss)["yaxis"]["range"]) > 2.5  # In decades: the blow-up sets the scale.
+    assert "off the chart" in loss.inner_text()
     loss.scroll_into_view_if_needed()
     box = loss.locator(".nsewdrag").first.bounding_box()
     middle = box["y"] + box["height"] / 2
@@ -158,6 +159,7 @@ def test_a_spike_of_one_step_in_one_layer_survives_thinning(view, tmp_path):
     page = view(Report(run).save(tmp_path / "a.html"))
     line = traces(chart(page, "Loss"))[0]
     assert len(line["x"]) < steps / 4 and line["y"][line["x"].index(12_345)] == 500
+    assert set(range(12_200, 12_490)) <= set(line["x"])  # Nothing is thinned near a finding.
     heat = traces(page.locator(".heat"))[0]
     ((row, column),) = np.argwhere(np.array(heat["z"]) == 3)  # Logarithms.
     assert row == 200 // 3 and heat["x"][column] <= 617 * 20 <= heat["x"][column + 1]

@@ -232,7 +232,7 @@ def test_what_was_dropped_or_damaged_is_told(tmp_path):
 @given(st.lists(st.floats(width=32), min_size=1, max_size=300), st.integers(2, 40))
 def test_thinning_keeps_the_extremes_and_the_first_of_each_odd_value(numbers, limit):
     values = np.array(numbers)
-    kept = thinning.curve("", np.arange(len(values)), values, limit)
+    kept = thinning.curve("", np.arange(len(values)), values, limit=limit)
     assert np.array_equal(kept.values, values[kept.steps], equal_nan=True)
     assert (np.diff(kept.steps) > 0).all() and len(kept.steps) <= 2.5 * limit + 7
     finite = [number for number in numbers if math.isfinite(number)]

@@ -3,8 +3,8 @@
 const DASHES = [["solid", "solid"], ["5px,3px", "dashed"], ["2px,2px", "dotted"], ["9px,3px,2px,3px", "double"], ["12px,4px", "dashed"]];
 const PATTERNS = ["/", "", "\\", ".", "|", "", "-", "x"];
 const ODD = [
-  { sign: "✕", symbol: "x-thin", y: 0.93, name: "NaN", is: Number.isNaN },
-  { sign: "▲", symbol: "triangle-up", y: 0.93, name: "∞", is: (value) => value === Infinity },
+  { sign: "✕", symbol: "x-thin", y: 0.95, name: "NaN", is: Number.isNaN },
+  { sign: "▲", symbol: "triangle-up", y: 0.85, name: "∞", is: (value) => value === Infinity },
   { sign: "▼", symbol: "triangle-down", y: 0.07, name: "-∞", is: (value) => value === -Infinity },
 ];
 const MARGIN = { l: 54, r: 12, t: 18, b: 24 };
@@ -167,25 +167,32 @@ class Lines extends Figure {
       return { x: Array.from(steps.subarray(...view)), y, line, ...(dots ? { mode: "lines+markers", marker } : { mode: "lines" }) };
     });
     const stepsOf = (odd) => curves.flatMap(({ steps, values }) => [...steps.filter((_, i) => odd.is(values[i]))]);
+    const leavesRoom = curves.some(({ steps, values }) => !values.subarray(...this.inView(steps, 0)).every(Number.isFinite));
+    const yaxis = this.valueAxis(leavesRoom);
     const marks = ODD.map((odd) => [odd, stepsOf(odd).sort((a, b) => a - b)])
       .filter(([, steps]) => steps.length)
       .sort(([, a], [, b]) => a[0] - b[0])
       .flatMap(([odd, steps]) => this.oddTrace(odd, steps));
-    return this.render([...traces, ...marks], { yaxis: this.valueAxis(marks.length > 0) });
+    return this.render([...traces, ...marks], { yaxis });
   }
 
   // Fitted to the values in view, so that zooming past a spike shows what it had flattened.
   valueAxis(leavesRoom) {
     const { curves, unit } = this.content;
-    if (unit === "percent") return linearAxis([-3, 104], unit);
-    if (unit === "share") return linearAxis([-0.03, 1.04], unit);
+    if (unit === "percent") return linearAxis([-3, 104], unit, 3);
+    if (unit === "share") return linearAxis([-0.03, 1.04], unit, 3);
     const keep = (value) => Number.isFinite(value) && (value > 0 || !this.logarithmic);
     const within = (neighbours) => extremes(curves.map((c) => c.values.subarray(...this.inView(c.steps, neighbours))), keep);
     let [low, high] = [within(0), within(1), [1, 1]].find(([least, most]) => least <= most);
+    const ceiling = ceilingOf(curves.map((c) => c.values.subarray(...this.inView(c.steps, 0))));
+    if (this.logarithmic && high > ceiling) {
+      this.addToLegend(`↑ off the chart, to ${shown(high, unit)}`);
+      high = ceiling;
+    }
     if (this.logarithmic) [low, high] = [Math.log10(low), Math.log10(high)];
     else if (low > 0 && (unit === "seconds" || low === high || low < high / 3)) low = 0;
     const room = (high - low || 1) * 0.08;
-    const range = [low - (low || this.logarithmic ? room : room / 3), high + room * (leavesRoom ? 3 : 1)];
+    const range = [low - (low || this.logarithmic ? room : room / 3), high + room * (leavesRoom ? 3.5 : 1)];
     if (!this.logarithmic) return linearAxis(range, unit);
     const ticks = logTicks(range, unit);
     return { ...(ticks.tickvals ? ticks : linearAxis(range.map((power) => 10 ** power), unit)), type: "log", range };
@@ -206,14 +213,14 @@ class Lines extends Figure {
 // A lone curve with one of these names is explained by its chart's title.
 const PLAIN_NAMES = ["training", "learning rate", "all gradients", "step", "share"];
 
-function linearAxis([low, high], unit) {
-  const decade = 10 ** Math.floor(Math.log10((high - low) / 4));
-  const stride = decade * ([1, 2, 5].find((factor) => (high - low) / (factor * decade) <= 4.5) ?? 10);
-  const tickvals = [0, 1, 2, 3, 4].map((i) => (Math.ceil(low / stride) + i) * stride).filter((value) => value <= high);
+function linearAxis([low, high], unit, most = 5.8) {
+  const decade = 10 ** Math.floor(Math.log10((high - low) / 5));
+  const stride = decade * ([1, 2, 5].find((factor) => (high - low) / (factor * decade) <= most) ?? 10);
+  const tickvals = [0, 1, 2, 3, 4, 5].map((i) => (Math.ceil(low / stride) + i) * stride).filter((value) => value <= high);
   return { type: "linear", range: [low, high], tickvals, ticktext: tickvals.map((value) => shown(value, unit)) };
 }
 
-function logTicks([low, high], unit, most = 4) {
+function logTicks([low, high], unit, most = 5) {
   const stride = Math.ceil((high - low) / most);
   const factors = high - low > 2 ? [1] : high - low > 0.8 ? [1, 2, 5] : [];
   const tickvals = [];

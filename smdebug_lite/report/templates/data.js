@@ -76,6 +76,13 @@ function extremes(lists, keep = Number.isFinite) {
   return [low, high];
 }
 
+// Where a scale ends if a few values blow up, which would flatten all the rest even in logarithms.
+function ceilingOf(lists) {
+  const sorted = Float64Array.from(lists.flatMap((list) => [...list].filter((value) => value > 0 && value < Infinity))).sort();
+  const bulk = sorted[Math.floor(0.9 * sorted.length)];
+  return sorted.at(-1) > 1e4 * bulk ? 100 * bulk : Infinity;
+}
+
 // A spreadsheet would run text that begins like a formula, so that gets an apostrophe.
 function csvCell(value) {
   if (typeof value === "number") return Number.isFinite(value) ? String(value) : csvCell(String(value));

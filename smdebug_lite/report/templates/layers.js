@@ -79,6 +79,8 @@ class HeatMaps extends Figure {
     const scaled = logarithmic ? Math.log10 : (value) => value;
     let [low, high] = unit === "share" ? [0, 1] : extremes(lists, (value) => Number.isFinite(scaled(value)));
     if (!(low < high)) [low, high] = low === high && low ? [low - Math.abs(low) / 2, high + Math.abs(low)] : [0, 1];
+    const capped = logarithmic && high > ceilingOf(lists);
+    if (capped) high = ceilingOf(lists);
     const z = rows.map((row) => row.values.map((value) => finiteOrNull(scaled(Math.max(value, low)))));
 
     this.rowHeight = Math.min(Math.max(520 / rows.length, 4), 24);
@@ -96,7 +98,7 @@ class HeatMaps extends Figure {
     const count = `${some}${shown(layers.length, "count")} layer${layers.length > 1 ? "s" : ""}${shared}.`;
     this.block.querySelector(".readout").textContent = chosen.length ? count : "No layer matches the filter.";
     const spoiled = this.spoiled(rows, edges);
-    this.drawLegend(low, high, logarithmic, spoiled.x.length, lists.some((list) => list.some(Number.isNaN)));
+    this.drawLegend(low, high, `${capped ? " or more" : ""}${logarithmic ? " (log scale)" : ""}`, spoiled.x.length, lists.some((list) => list.some(Number.isNaN)));
     const heat = {
       type: "heatmap", x: edges, y: [-0.5, ...rows.map((_, i) => i + 0.5)], z, zmin: scaled(low), zmax: scaled(high),
       colorscale: RAMP.map((own, i) => [i / (RAMP.length - 1), own]), showscale: false, ygap: this.rowHeight > 9 ? 1 : 0,
@@ -130,11 +132,11 @@ class HeatMaps extends Figure {
     return { meta: "not finite", x, y, mode: "markers", marker };
   }
 
-  drawLegend(low, high, logarithmic, hasSpoiled, hasBlanks) {
+  drawLegend(low, high, remark, hasSpoiled, hasBlanks) {
     const ramp = element("i", "ramp");
     ramp.style.background = `linear-gradient(90deg, ${RAMP})`;
     const scale = element("span", "", this.worded(low));
-    scale.append(ramp, this.worded(high), logarithmic ? " (log scale)" : "");
+    scale.append(ramp, this.worded(high), remark);
     this.legend.replaceChildren(scale);
     if (hasSpoiled) this.addToLegend("✕ NaN or infinite", null, "odd");
     if (hasBlanks) this.addToLegend("blank: not measured, or no gradient");
