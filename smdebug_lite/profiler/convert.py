@@ -26,7 +26,7 @@ from smdebug_lite.profiler.merge_timelines import readings_over
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.trace_import import find_raw_traces
-from smdebug_lite.storage.trace_reader import TIMELINE_TYPE, TraceEvent
+from smdebug_lite.storage.trace_reader import TraceEvent
 from smdebug_lite.storage.trace_tracks import ChromeEvents, Track, dump_events
 from smdebug_lite.storage.trace_writer import Span, Step, TimelineWriter
 from smdebug_lite.storage.xplane import write_xplane
@@ -84,8 +84,8 @@ def convert(job: Job, scratch: Path) -> None:
 
 def _spans(job: Job) -> list[TraceEvent]:
     reader = LocalAlgorithmMetricsReader(job.root)
-    events = reader.get_events(job.start_us, job.end_us, event_type=TIMELINE_TYPE)
-    return [event for event in events if event.node_id == trace_layout.node_id(job.node)]
+    own = f"_{job.node}_{trace_layout.TIMELINE_SUFFIX}"
+    return reader.get_events(job.start_us, job.end_us, file_suffix_filter=own)
 
 
 def _loader_spans(tracks: list[Track], part: Part, job: Job, steps: _Steps) -> Iterator[Span]:
@@ -135,8 +135,7 @@ def _write_for_tensorboard(job: Job, operators: list[Track]) -> None:
         shift_us = job.start_us - base_us
         track.slices[:] = [(s[0], s[1] + shift_us, s[2], s[3]) for s in track.slices]
     end_us = max([job.end_us, *(span.end_time for span in spans)])
-    readings = readings_over(LocalSystemMetricsReader(job.root), base_us, end_us)
-    own = [reading for reading in readings if reading.node_id == job.system_host]
+    own = readings_over(LocalSystemMetricsReader(job.root), base_us, end_us, job.system_host)
     title = f"steps_{job.first_step}-{job.last_step}"
     write_xplane(
         trace_layout.claim_xplane_path(Path(job.tensorboard_dir), job.node, job.start_us, title),

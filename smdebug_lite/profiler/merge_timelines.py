@@ -118,11 +118,12 @@ class MergedTimeline:
 
 
 def readings_over(
-    reader: LocalSystemMetricsReader, start_us: float, end_us: float
+    reader: LocalSystemMetricsReader, start_us: float, end_us: float, host: str | None = None
 ) -> list[SystemEvent]:
-    """The readings that describe a time, which include the first ones after it."""
+    """The readings of one host, or of all, that describe a time: the first ones after it too."""
+    files = host and f".{host}.json"
     for look_ahead_us in _LOOK_AHEAD_US:  # Thinned samples lie ever further apart.
-        readings = reader.get_events(start_us, end_us + look_ahead_us)
+        readings = reader.get_events(start_us, end_us + look_ahead_us, file_suffix_filter=files)
         if readings and readings[-1].timestamp * 1e6 >= end_us:
             break
     return readings

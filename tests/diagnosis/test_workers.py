@@ -219,13 +219,17 @@ def test_a_wait_for_a_checkpoint_that_ended_is_no_issue(job):
     assert verdict(ranks) == []
 
 
+STANDING = {"waits": WAITS, "syncs": SYNCS, "rests": RESTS}
+
+
 def end(rank, how):
     errors = {"raises": "forward", "breaks": "communication"}
     if how in errors:
         rank.incident("crash", 50, errors[how], error="RuntimeError", fatal=True)
-    if how == "waits":
-        rank.incident("stall", 50, **WAITS)
-    fields = {"killed": KILLED, "far": {"machine": "another"}, "waits": {}}
+    if how in STANDING:
+        rank.incident("stall", 50, **STANDING[how])
+    fields = {"killed": KILLED, "far": {"machine": "another"}, "closes_late": {"end_us": 1 << 52}}
+    fields |= {state: {} for state in STANDING}
     fields["terminated"] = {**KILLED, "signal": "SIGTERM"}
     rank.note(**fields.get(how, {"end_us": 9}))
 
@@ -239,6 +243,11 @@ def end(rank, how):
         ("killed raises breaks", 1),
         ("breaks breaks closes", 2),
         ("breaks far breaks", 1),
+        ("syncs syncs killed", 2),
+        ("waits waits closes", 2),
+        ("rests closes closes", None),
+        ("raises closes closes", None),
+        ("closes_late waits waits", None),
         ("killed killed killed", None),
         ("terminated breaks terminated", None),
         ("raises raises raises", None),
@@ -250,4 +259,6 @@ def test_the_rank_that_died_is_told_from_those_that_followed(job, ends, expected
     for rank, how in zip(ranks, ends.split(), strict=True):
         end(rank, how)
     died = [] if expected is None else [("WorkerDied", f"worker_{expected}")]
-    assert [found[:2] for found in verdict(ranks, ended="waits" not in ends)] == died
+    assert [
+        found[:2] for found in verdict(ranks, ended=not STANDING.keys() & {*ends.split()})
+    ] == died

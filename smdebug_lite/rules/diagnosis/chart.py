@@ -66,7 +66,7 @@ class Chart:
     ) -> None:
         self.workers, self.worker, self.incidents = workers, worker, incidents
         self.trial, self.ended = workers.trial, workers.ended
-        self.attempt = (workers.attempts.get(worker) or [None])[-1]
+        self.attempt = next(reversed(workers.attempts.get(worker, [])), None)
         self._tables: dict[str, Vitals] = {}
         self._vitals = self.vitals(STEPS)
         self.all_steps = Table(self._vitals, given=columns)

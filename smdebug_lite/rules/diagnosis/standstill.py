@@ -29,6 +29,8 @@ def _stall(first: Chart) -> Finding | None:
     workers = first.workers
     stalls = [_Report(c, incident) for c in workers.charts for incident in c.incidents_of("stall")]
     standing = _standing(workers)
+    if standing and (death := _worker_died(first)):
+        return _waiting(standing, str(death.worker))
     if standing and (found := _hang(workers, standing)):
         return found
     own = [stall for stall in stalls if not is_passed_on(stall.incident)]
@@ -56,7 +58,7 @@ def _hang(workers: Workers, standing: list[_Report]) -> Finding | None:
     own = [stall for stall in standing if not is_passed_on(stall.incident)]
     if silent and not workers.is_settled(began):
         return None
-    # Where many show no wait, the launcher has ended them before they could.
+    # Silence says nothing if those workers have been ended, or are most of the job.
     if any(map(_is_gone, silent)) or (own and len(silent) >= len(standing)):
         silent = []
     if silent:
@@ -86,7 +88,7 @@ def _hang(workers: Workers, standing: list[_Report]) -> Finding | None:
     alone = between_steps and chart is workers.latest[0]
     if not witnessed or (alone and not workers.is_settled(began, _FIRST_RANK_SECONDS)):
         return None
-    return replace(finding, consequences=(_waiting(waiting, chart),))
+    return replace(finding, consequences=(_waiting(waiting, chart.worker),))
 
 
 def _odd_one(stalls: list[_Report]) -> _Report:
@@ -101,9 +103,9 @@ def _odd_one(stalls: list[_Report]) -> _Report:
     return min(stalls, key=order)
 
 
-def _waiting(stalls: list[_Report], cause: Chart) -> Finding:
+def _waiting(stalls: list[_Report], cause: str) -> Finding:
     chart, incident = stalls[0]
-    message = f"{named(stall.chart for stall in stalls)} had to wait for {cause.worker}."
+    message = f"{named(stall.chart for stall in stalls)} had to wait for {cause}."
     names = [stall.chart.worker for stall in stalls[:20]]
     return chart.issue("Stall", incident.step, incident.phase, message, "", workers=names)
 
@@ -114,35 +116,32 @@ def _worker_died(first: Chart) -> Finding | None:
     if len(workers.latest) < 2 or _hangs_itself(workers, standing):
         return None
     crashes = [_Report(c, i) for c in workers.latest for i in _fatal_errors(c)[-1:]]
-    raised = [crash for crash in crashes if not _lost_its_peer(crash.incident)]
-    hit = [*(crash for crash in crashes if _lost_its_peer(crash.incident)), *standing]
-    accounted_for = {report.chart.worker for report in (*crashes, *standing)}
-    rest = [chart for chart in workers.latest if chart.worker not in accounted_for]
-    terminated = [chart for chart in rest if _signal(chart)]
-    if any(not workers.is_settled(report.incident) for report in crashes):
+    if not all(workers.is_settled(crash.incident) for crash in crashes):
         return None
-    if 0 < len(raised) < len(workers.latest):
+    raised = [crash for crash in crashes if not _lost_its_peer(crash.incident)]
+    # A pause between steps may be the script's work after training, when the others have left.
+    hit = [crash for crash in crashes if _lost_its_peer(crash.incident)]
+    hit += [stall for stall in standing if not stall.incident.evidence.get("between_steps")]
+    reported = {report.chart.worker for report in (*crashes, *standing)}
+    rest = [chart for chart in workers.latest if chart.worker not in reported]
+    if raised and (hit or any(_is_gone(c) and not _closed_calmly(c) for c in rest)):
         chart, incident = min(raised, key=lambda crash: crash.incident.time_us)
-        if not (hit or any(map(_is_gone, rest))):
-            return None
         advice = "Read that rank's traceback. The other ranks' errors only follow from it."
-        finding = finding_of(chart, "WorkerDied", incident, advice)
         message = f"{chart.worker} raised {incident.evidence.get('error')} and ended."
+        causes, finding = [chart], finding_of(chart, "WorkerDied", incident, advice)
         finding = replace(finding, message=message)
-    elif not raised and (hit or terminated) and (missing := _missing(rest, hit)):
-        chart, finding = missing[0], _vanished(missing, hit)
+    elif not raised and (hit or any(map(_signal, rest))) and (causes := _missing(rest, hit)):
+        finding = _vanished(causes, hit)
     else:
         return None
-    ended = [c for c in workers.latest if c is not chart and (_is_gone(c) or _fatal_errors(c))]
-    ended = [c for c in ended if c.worker not in finding.evidence.get("workers", ())]
-    after = [_waiting(standing, chart)] if standing else []
-    if ended:
-        message = f"{named(ended)} then failed in a collective, or got terminated."
-        names = [other.worker for other in ended[:20]]
-        after.append(
-            ended[0].issue("WorkerDied", finding.step or 0, None, message, "", workers=names)
-        )
-    return replace(finding, consequences=tuple(after))
+    others = set(workers.latest) - set(causes)
+    ended = [c for c in workers.latest if c in others and _is_gone(c) and not _closed_calmly(c)]
+    if not ended:
+        return finding
+    message = f"{named(ended)} then failed, or got terminated."
+    names = [other.worker for other in ended[:20]]
+    after = ended[0].issue("WorkerDied", finding.step or 0, None, message, "", workers=names)
+    return replace(finding, consequences=(after,))
 
 
 def _hangs_itself(workers: Workers, standing: list[_Report]) -> bool:
@@ -152,7 +151,7 @@ def _hangs_itself(workers: Workers, standing: list[_Report]) -> bool:
 
 
 def _missing(rest: list[Chart], hit: list[_Report]) -> list[Chart]:
-    """Of the workers that reported nothing, those whose end the others met with."""
+    """Of the workers that reported nothing, those whose end the others met with, by progress."""
     attempts = [(chart, chart.attempt) for chart in rest if chart.attempt and not _signal(chart)]
     # A process on another machine cannot be looked for. A broken connection tells of its end.
     broken = any(report.incident.kind != "stall" for report in hit)
@@ -161,15 +160,20 @@ def _missing(rest: list[Chart], hit: list[_Report]) -> list[Chart]:
         for chart, attempt in attempts
         if attempt.end_us is None and (_is_gone(chart) or (broken and attempt.is_running() is None))
     ]
-    return killed or [chart for chart, attempt in attempts if attempt.end_us is not None and hit]
+    needed = [report.incident for report in hit if _lost_its_peer(report.incident)]
+    needed_us = max((incident.time_us for incident in needed), default=0)
+    left = [chart for chart, attempt in attempts if 0 < (attempt.end_us or 0) < needed_us]
+    return sorted(killed or left, key=_next_step)
+
+
+def _next_step(chart: Chart) -> int:
+    return int(chart.all_steps.steps[-1]) + 1 if len(chart.all_steps) else 0
 
 
 def _vanished(missing: list[Chart], hit: list[_Report]) -> Finding:
-    # Of several that left no word, the launcher has killed all but the one that stopped first.
-    chart = min(missing, key=lambda c: c.all_steps.steps[-1] if len(c.all_steps) else -1)
+    chart, *others = missing
     assert chart.attempt
-    last = int(chart.all_steps.steps[-1]) + 1 if len(chart.all_steps) else 0
-    step = min((report.incident.step for report in hit), default=last)
+    step = min((report.incident.step for report in hit), default=_next_step(chart))
     host = f", process {chart.attempt.pid} on {chart.attempt.host or 'its host'},"
     if chart.attempt.end_us is None:
         message = f"{chart.worker}{host} is gone, and did not close its recording."
@@ -179,7 +183,7 @@ def _vanished(missing: list[Chart], hit: list[_Report]) -> Finding:
         advice = (
             "Give every rank the same number of batches, or use DDP's join(); exit on all alike."
         )
-    if others := [other for other in missing if other is not chart]:
+    if others:
         message += f" The same holds for {named(others)}, so any of them may have been the first."
     names = [other.worker for other in missing[:20]]
     return chart.issue("WorkerDied", step, None, message, advice, workers=names)
@@ -195,8 +199,9 @@ def _fatal_errors(chart: Chart) -> list[Incident]:
     return [error for error in errors if error.kind == "crash" or error.evidence.get("fatal")]
 
 
-def _lost_its_peer(crash: Incident) -> bool:
-    return is_passed_on(crash) or str(crash.evidence.get("error")).startswith("Dist")
+def _lost_its_peer(incident: Incident) -> bool:
+    """torch.distributed's own errors are named like DistBackendError."""
+    return is_passed_on(incident) or str(incident.evidence.get("error")).startswith("Dist")
 
 
 def _signal(chart: Chart) -> str:

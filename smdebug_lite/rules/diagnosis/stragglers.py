@@ -120,7 +120,7 @@ def _finding(charts: list[Chart], tables: list[Table], lags: list[_Lag]) -> Find
         ("data",) if only_data else _ADVICE, key=lambda p: means[p][place] - _typical(means[p])
     )
     own, usual = means[phase][place], _typical(means[phase])
-    step_seconds = max(_typical(means["step"]), lost / len(steps))
+    step_seconds = max(float(_typical(means["step"])), lost / len(steps))
     share = lost / len(steps) / step_seconds
     doing = "waiting for data" if phase == "data" else f"in the {phase} phase"
     message = (
