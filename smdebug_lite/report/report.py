@@ -116,7 +116,7 @@ def writable(path: PathLike) -> Path:
 
 
 def _source(run: PathLike | Trial, profiler_dir: PathLike | None) -> Source:
-    return Source(getattr(run, "path", run), profiler_dir)
+    return Source(run.path if isinstance(run, Trial) else run, profiler_dir)
 
 
 def _write(file: Path, page: str) -> Path:

@@ -15,6 +15,7 @@ import numpy as np
 
 from smdebug_lite.core.records import SCALAR_PREFIX
 from smdebug_lite.report import thinning
+from smdebug_lite.report.timeline import flat_rows
 from smdebug_lite.rules.detector import Detector
 from smdebug_lite.rules.findings import Finding
 from smdebug_lite.rules.saved import Saved
@@ -56,7 +57,7 @@ class SavedTensors(Detector):
         # By kind and what is measured, and then by name: the largest value in each column.
         self.sizes: dict[tuple[str, str], dict[str, list[float]]] = {}
         # By name, flat rows: the global step, the mode and the value.
-        self.scalars: defaultdict[str, array[float]] = defaultdict(partial(array, "d"))
+        self.scalars: defaultdict[str, array[float]] = flat_rows()
         # By name: the global step, whether all values were finite, and the quantiles.
         self.quantiles: dict[str, list[tuple[float, ...]]] = {}
         self._gradient_squares: dict[int, float] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -26,16 +26,17 @@ PHASES = {
 OVERALL = ""
 
 
-def _rows() -> defaultdict[str, array[float]]:
-    return defaultdict(partial(array, "d"))
+def flat_rows() -> defaultdict[Any, array[float]]:
+    """Rows of numbers by a key, each key's laid end to end."""
+    return defaultdict(lambda: array("d"))
 
 
 @dataclass
 class Process:
     """One process's spans as flat rows: steps by mode, and phases by their name in the vitals."""
 
-    step_rows: defaultdict[str, array[float]] = field(default_factory=_rows)
-    phase_rows: defaultdict[str, array[float]] = field(default_factory=_rows)
+    step_rows: defaultdict[str, array[float]] = field(default_factory=flat_rows)
+    phase_rows: defaultdict[str, array[float]] = field(default_factory=flat_rows)
     counts: Counter[str] = field(default_factory=Counter)
 
     def steps(self, mode: str | None = None) -> np.ndarray:
@@ -68,7 +69,7 @@ class Timeline(Detector):
         self.loader_workers: int | None = None
         self.operators = Operators()
         self._readings: defaultdict[str, defaultdict[tuple[str, str], array[float]]]
-        self._readings = defaultdict(partial(defaultdict, partial(array, "d")))
+        self._readings = defaultdict(flat_rows)
 
     def span(self, event: TraceEvent) -> None:
         phase, duration = event.event_phase, event.duration
