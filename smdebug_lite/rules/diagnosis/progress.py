@@ -70,7 +70,9 @@ def _loss_not_moving(chart: Chart) -> Finding | None:
     flat = error < 0.1 and -0.5 < curve.fall() < 0.03 + 2 * error and halves[1] > 0.98 * halves[0]
     flat = flat and in_blocks(loss, quarter // 2).mean(1).min() > 0.8 * first
     classes = _classes_guessed(chart, last)
-    ratio = float(medians(medians(chart.parameters["update_ratio"])))
+    table = chart.parameters  # Frozen weights, which under LoRA are most, are meant to stay.
+    ratios = np.where(table["trainable"] == 1, table["update_ratio"], np.nan)
+    ratio = float(medians(medians(ratios)))
     # Small updates that bring a slight but sure fall are a slow start. Large ones should do more.
     gain = halves[0] - halves[1]
     if gain > max(0.005 * last, 3 * loss.std() / math.sqrt(quarter)) and ratio < 1.5e-3:
