@@ -6,10 +6,10 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 WORDS = 32
 
 
-def gpt2():
+def gpt2(**options):
     torch.manual_seed(0)
     sizes = {"vocab_size": WORDS, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    return GPT2LMHeadModel(GPT2Config(**sizes, **options, bos_token_id=0, eos_token_id=0))
 
 
 def sentences(count):

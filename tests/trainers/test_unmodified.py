@@ -49,7 +49,7 @@ def lora(steps, spoiled=None):
     """An Accelerate loop in bfloat16, whose warm-up starts at 0. Gives the model and its losses."""
     AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = Accelerator(mixed_precision="bf16", gradient_accumulation_steps=2, cpu=True)
-    base = language.gpt2().bfloat16()
+    base = language.gpt2(initializer_range=0.2).bfloat16()  # Else the frozen head says too little.
     if spoiled is not None:
         language.spoil(base.transformer.h[0].mlp.c_proj, spoiled)
     adapters = {"r": 4, "target_modules": ["c_attn", "c_fc"], "lora_dropout": 0.05}
@@ -78,12 +78,32 @@ def test_a_healthy_lora_run_has_true_losses_and_no_finding():
     bare, bare_losses = lora(110)
     assert losses == bare_losses and same_weights(model, bare)
     assert trial.vitals()["loss"] == approx(torch.tensor(losses).view(-1, 2).mean(1).numpy())
+    assert sum(losses[-20:]) < 0.9 * sum(losses[:20])
     # What might be taken for faults is all there.
     table = trial.vitals("parameters")
     first = dict(zip(table.layers, table["gradient_norm"][0], strict=True))
     assert {norm for name, norm in first.items() if "lora_A" in name} == {0}
     assert trial.vitals()["learning_rate"][0] == 0 and (table["trainable"][0] == 0).any()
     assert verdict() == [] and not trial.faults()
+
+
+@pytest.mark.parametrize(("rate", "rules"), [(1e-3, []), (1e-9, ["LossNotMoving"])])
+def test_a_flat_loss_of_a_trained_model_is_judged_by_its_adapters_alone(rate, rules):
+    def script():
+        torch.manual_seed(0)
+        base = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 8))
+        nn.init.normal_(base[3].weight)  # Not as a new layer's.
+        x = torch.randn(110, 64, 8)
+        y = base(x).detach() + torch.randn_like(x)
+        model = get_peft_model(base, LoraConfig(r=2, target_modules=["0"]))
+        optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+        for inputs, targets in zip(x, y, strict=True):
+            nn.functional.mse_loss(model(inputs), targets).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    watched(script)
+    assert [rule for rule, *_ in verdict()] == rules
 
 
 def test_a_nan_in_a_frozen_layer_of_a_lora_model_is_traced():
