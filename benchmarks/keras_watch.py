@@ -12,7 +12,7 @@ def keras_watch(settings: Settings) -> None:
     with Remote("benchmarks.keras_watch_workloads") as job:
         for width, rows, steps, first_turns in ((384, 32, 128, 16), (768, 256, 16, 8)):
             arguments = settings.folder, width, rows, steps
-            kinds = {"bare": False, "watched": True}
+            kinds = {"bare": False, "control": False, "watched": True}
             for _ in range(first_turns):
                 job.call("epoch", True, *arguments)
             turns = {name: job.turn("epoch", kind, *arguments) for name, kind in kinds.items()}
@@ -22,10 +22,9 @@ def keras_watch(settings: Settings) -> None:
             step_ms = np.median(times["bare"][:, 0]) / steps * 1e3
             verdict = cost.at_most(1.05) if step_ms < 5 else ""
             report(f"watch, {step_ms:.1f} ms a step", cost.show(), verdict)
-            report(
-                "  all rounds summed",
-                f"{times['watched'].sum(0)[0] / times['bare'].sum(0)[0]:.3f} x",
-            )
+            total = {name: turn[:, 0].sum() for name, turn in times.items()}
+            control = f"control {total['control'] / total['bare']:.3f} x"
+            report("  all rounds summed", f"{total['watched'] / total['bare']:.3f} x", control)
             for probe, count in job.call("samples", rounds * steps, *arguments).items():
                 report(f"  {probe}", f"on {count} of {rounds * steps} steps")
 

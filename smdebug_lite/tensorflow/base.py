@@ -7,8 +7,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import keras
-
 from smdebug_lite.capture.hook import BaseHook
 from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.records import Keep
@@ -69,7 +67,7 @@ class TensorFlowHook(BaseHook):
         if self._recorder and keep.name not in self._saved:
             self._saved.add(keep.name)
             if not isinstance(value, values.Entries) and _is_scalar(value):
-                value = value.value if isinstance(value, keras.Variable) else value
+                value = values.inner(value)
                 value = (value if values.is_torch(value) else values.as_numpy(value)).reshape(1)
             self._recorder.save(step, keep, value)
 

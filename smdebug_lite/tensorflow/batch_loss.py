@@ -3,14 +3,18 @@
 The difference of two running totals would lose a digit for each tenfold of steps, and all of them
 after a NaN. So the total is set aside for one step and then put back, with the very addition that
 Keras would have made. That needs no second step function, and so no second compilation.
+
+On several replicas the totals are shared inside the step, so they must stay as they are, and the
+difference has to do.
 """
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 
 from smdebug_lite.tensorflow import values
@@ -35,15 +39,30 @@ def run(model: Any, step: Callable[[], Any]) -> tuple[Any, np.ndarray | None]:
     if not count:
         logs = step()
         return logs, values.as_numpy(logs["loss"]) if "loss" in logs else None
-    _assign(tracker.total, np.zeros_like(total))
+    values.write(tracker.total, np.zeros_like(total))
     try:
         logs = step()
     finally:
         added, new_count = _read(tracker)
         with np.errstate(all="ignore"):
-            _assign(tracker.total, total + added)
+            total = np.asarray(total + added)
+        values.write(tracker.total, total)
     with np.errstate(all="ignore"):
-        return {**logs, "loss": tracker.result()}, added / (new_count - count)
+        return {**logs, "loss": _mean(tracker, total, new_count)}, added / (new_count - count)
+
+
+def totals(model: Any) -> tuple[float, float]:
+    """The running sum of the loss and its count, on this worker's replicas."""
+    tracker = _tracker(model)
+    total, count = _read(tracker) if tracker else (0, 0)
+    return float(total), float(count)
+
+
+def since(model: Any, before: tuple[float, float]) -> float | None:
+    """The mean loss of the steps since these `totals`, if that can be told."""
+    total, count = totals(model)
+    known = math.isfinite(before[0]) and count > before[1]
+    return (total - before[0]) / (count - before[1]) if known else None
 
 
 def _tracker(model: Any) -> Any:
@@ -51,12 +70,11 @@ def _tracker(model: Any) -> Any:
     return next((metric for metric in named if values.is_a(metric, "Mean")), None)
 
 
-def _assign(variable: Any, value: np.ndarray) -> None:
-    inner = variable.value if isinstance(variable, keras.Variable) else variable
-    if values.is_torch(inner):
-        variable.assign(value)
-    else:
-        inner.assign(value, read_value=False)
+def _mean(tracker: Any, total: np.ndarray, count: np.ndarray) -> Any:
+    """`tracker.result()`, which takes half a millisecond on TensorFlow."""
+    if type(tracker).__name__ != "Mean" or values.is_torch(values.inner(tracker.total)):
+        return tracker.result()
+    return sys.modules["tensorflow"].constant(total / count)
 
 
 def _read(tracker: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,6 @@ import math
 import sys
 from typing import Any
 
-import keras
 import numpy as np
 
 from smdebug_lite.capture.copier import Copier
@@ -31,15 +30,12 @@ class TensorFlowCopier(Copier):
     def copy(self, value: Any, keep: Keep) -> Copy:
         if isinstance(value, np.ndarray | float):
             return super().copy(value, keep)
-        if isinstance(value, keras.Variable):
-            value = value.value
+        # The writer could be given a variable's very tensor, but while that is held TensorFlow
+        # copies the variable before an update, into fresh memory. A copy into the ring is cheaper.
+        value = values.read(value)
         if values.is_torch(value):
             return self._copy_torch(value, keep)
         tf = sys.modules.get("tensorflow")
-        if tf is not None and isinstance(value, tf.Variable):
-            # The writer could be given this very tensor, but while it is held TensorFlow copies
-            # the variable before an update, into fresh memory. A copy into the ring is cheaper.
-            value = value.value()
         dense = values.plain(value)
         if dense is None:
             raise SMDebugTypeError(f"this {type(value).__name__} has no dense form")

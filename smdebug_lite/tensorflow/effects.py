@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from smdebug_lite.tensorflow import values
+
 READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
@@ -26,14 +28,20 @@ def changes_only_variables(graph: Any, draws: bool = False) -> bool:
     kinds = {node.op for node in _nodes(graph) if not (draws and "seed2" in node.attr)} - _UNDOABLE
     if any(graph.op_def_for_type(kind).is_stateful for kind in kinds):
         return False
-    known = {id(variable.handle) for variable in graph.variables}
+    known = {id(variable.handle) for variable in _variables(graph)}
     return all(id(handle) in known for handle in _written_handles(graph))
 
 
 def written_variables(graph: Any) -> list[Any]:
     """The variables that it may write."""
     written = set(map(id, _written_handles(graph)))
-    return [variable for variable in graph.variables if id(variable.handle) in written]
+    return [variable for variable in _variables(graph) if id(variable.handle) in written]
+
+
+def _variables(graph: Any) -> list[Any]:
+    return list(
+        {id(c): c for variable in graph.variables for c in values.copies(variable)}.values()
+    )
 
 
 def _written_handles(graph: Any) -> Iterator[Any]:

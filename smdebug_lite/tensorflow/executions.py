@@ -42,6 +42,11 @@ class Execution:
         self._taken += len(batches)
         return lambda function: function(batches)
 
+    def whole(self) -> Piece:
+        """The very call that Keras has made."""
+        self._taken = self.size
+        return lambda function: function(self._data)
+
 
 class IteratorExecution(Execution):
     """Keras 3 on TensorFlow. `counter` counts the steps of the functions that will be given."""
@@ -83,7 +88,7 @@ class IteratorExecution(Execution):
         return batches
 
     def _count(self) -> int:
-        return int(self._counter.numpy())
+        return int(values.as_numpy(self._counter))
 
 
 class Keras2Execution(Execution):
@@ -93,12 +98,12 @@ class Keras2Execution(Execution):
         self._data = data
         self._bound = internals.keras_2_steps_per_execution(model)
         self._counter = internals.keras_2_step_counter(model, verb)
-        self.size = 1 if self._bound is None else int(self._bound.numpy())
-        self._counted_from = int(self._counter.numpy())
+        self.size = 1 if self._bound is None else int(values.as_numpy(self._bound))
+        self._counted_from = int(values.as_numpy(self._counter))
 
     @property
     def done(self) -> int:
-        return int(self._counter.numpy()) - self._counted_from
+        return int(values.as_numpy(self._counter)) - self._counted_from
 
     def take(self, limit: int) -> Piece:
         def piece(function: Callable[[Any], Any]) -> Any:

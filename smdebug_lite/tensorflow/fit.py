@@ -8,33 +8,30 @@ puts the model's function back before it does anything that could raise.
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 from smdebug_lite.capture.hook import BaseHook
-from smdebug_lite.capture.plan import Plan
-from smdebug_lite.capture.recorder import OpenStep
-from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.tensorflow import batch_loss, functions, internals, values
+from smdebug_lite.tensorflow import internals, values
 from smdebug_lite.tensorflow.collection import Collection
-from smdebug_lite.tensorflow.executions import Execution, Piece, is_end_of_data, join_predictions
+from smdebug_lite.tensorflow.executions import is_end_of_data
 from smdebug_lite.tensorflow.functions import StepFunctions
+from smdebug_lite.tensorflow.graph_functions import for_model
 from smdebug_lite.tensorflow.patches import Patches
-from smdebug_lite.tensorflow.steps import TentativeSteps
-from smdebug_lite.tensorflow.taps import BATCH_LOSS, Caught, Taps, may_want
+from smdebug_lite.tensorflow.running import RunningSteps
 
 _BACKENDS = ("tensorflow", "torch")
 _MODES = {"train": ModeKeys.TRAIN, "test": ModeKeys.EVAL, "predict": ModeKeys.PREDICT}
 
 
-class FitHook(TentativeSteps):
+class FitHook(RunningSteps):
     """What the callback does for each batch and epoch."""
+
+    # After a step that saved nothing, when the hook's own additions have nothing to do.
+    _begin_idle_step = BaseHook._begin_step
 
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:
         self._functions: dict[str, StepFunctions] = {}
@@ -44,7 +41,6 @@ class FitHook(TentativeSteps):
         self._armed = self._in_call = False
         self._usual: Any = None  # Keras' function, once idle steps can take the short way.
         self._guard = Patches()
-        self._batch = 0
         self._logs: Any = None  # Of the latest step.
         self._thread = 0
         super()._start(resume, max_buffer_bytes)
@@ -92,7 +88,7 @@ class FitHook(TentativeSteps):
     def _functions_for(self, model: Any, verb: str) -> StepFunctions:
         original, known = self._slot[0][self._slot[1]], self._functions.get(verb)
         if known is None or known.original is not original or known.model is not model:
-            known = functions.for_model(model, verb, original, self._tapping, self._faults)
+            known = for_model(model, verb, original, self._tapping, self._faults)
             self._functions[verb] = known
         return known
 
@@ -122,7 +118,7 @@ class FitHook(TentativeSteps):
             and self._requests == Collection.requests
         ):
             self._batch = batch
-            BaseHook._begin_step(self)
+            self._begin_idle_step()
             holder[key], self._armed = self._stand_in, True
             return
         if self._fitted is None:
@@ -186,7 +182,9 @@ class FitHook(TentativeSteps):
         self._disarm()
         self._in_call = True
         try:
-            if running.several:
+            if running.several and running.across_workers:
+                result = self._run_whole(running, running.execution(data))
+            elif running.several:
                 result = self._run_several(running, running.execution(data))
             elif self._current is None and running.ready:
                 result = running.plain(data)
@@ -206,132 +204,9 @@ class FitHook(TentativeSteps):
         self._faults.raise_if_strict()
         return result
 
-    def _run_several(self, running: StepFunctions, execution: Execution) -> Any:
-        """Run the steps that are due alone, and those between them together."""
-        results: list[Any] = []
-        first_batch, done = self._batch, 0
-        while done < execution.size:
-            if done:
-                self._batch = first_batch + done
-                self._begin_tentative_step(True)
-            alone = self._current is not None or not running.ready
-            limit = 1 if alone else 1 + self._steps_until_due(execution.size - done - 1)
-            try:
-                piece = execution.take(limit)
-                results.append(self._run(running, piece) if alone else piece(running.plain))
-            except Exception as error:
-                if not is_end_of_data(error):
-                    raise
-                if execution.done == done:
-                    self._take_step_back()
-                self._skip_steps(execution.done - done - 1)
-                if results and isinstance(error, StopIteration):
-                    break
-                raise
-            ran = execution.done - done
-            self._batch += ran - 1
-            self._skip_steps(ran - 1)
-            self._finish_step()
-            if limit == execution.size:
-                break
-            done += ran
-        return join_predictions(results) if running.verb == "predict" else results[-1]
-
-    def _run(self, running: StepFunctions, piece: Piece) -> Any:
-        """Run one step, and save what is due."""
-        running.prepare(piece, self._planner.plan_for_any_step(self.mode), self._optimizers)
-        step, model = self._current, running.model
-        if step is None:
-            return piece(running.plain)
-        self._save_rates(step)
-        self._save_all(running.rehearse(piece, step.plan))
-        built = model.built
-        caught: Caught = {}
-        if running.should_tap(step.plan):
-            result, caught = running.run_tapped(piece, step.plan)
-        elif self._can_read_batch_loss(running, step):
-            result, loss = batch_loss.run(model, lambda: piece(running.plain))
-            caught = {} if loss is None else {(BATCH_LOSS, Keys.METRICS): loss}
-        else:
-            result = piece(running.plain)
-        running.report_failure(step.plan)
-        if running.can_tap:
-            self._check_gradients(step.plan, caught)
-        if not built:
-            self._forget_names()
-        self._save_variables(step)
-        self._save_all(caught)
-        self._save("batch", Keys.METRICS, np.int64(self._batch))
-        if running.verb != "predict":
-            self._save_logs(result)
-        return result
-
-    @staticmethod
-    def _can_read_batch_loss(running: StepFunctions, step: OpenStep) -> bool:
-        if running.verb == "predict" or running.replicated:
-            return False
-        wanted = step.plan.member(BATCH_LOSS, Keys.METRICS) is not None
-        return wanted and batch_loss.is_stock(running.model, running.verb)
-
-    @contextlib.contextmanager
-    def _tapping(self, plan: Plan, batch: Any, layers: bool = True) -> Iterator[Taps]:
-        model = self._fitted
-        try:
-            with self._new_taps(plan) as taps:
-                with self._contained("the tensors inside a step"):
-                    if may_want(plan):
-                        taps.watch_layers(model, predictions=batch is not None, layers=layers)
-                    if batch is not None:
-                        self._watch_step(taps, batch)
-                built = model.built
-                yield taps
-        finally:
-            self._taps = None
-        if not built or values.traced_graph() is not None:
-            self._names = None  # The step may have built layers.
-
-    def _watch_step(self, taps: Taps, batch: Any) -> None:
-        if may_want(taps.plan):
-            taps.note_batch(batch)
-        if self.mode is ModeKeys.TRAIN and may_want(taps.plan, (Keys.GRADIENTS,)):
-            for optimizer in self._optimizers():
-                taps.watch_optimizer(optimizer)
-        if self.mode is not ModeKeys.PREDICT:
-            taps.watch_loss(self._fitted)
-
-    def _check_gradients(self, plan: Plan, caught: Caught) -> None:
-        due = any(wish.name == Keys.GRADIENTS for wish in plan.wishes)
-        if due and not any(kind == Keys.GRADIENTS for _, kind in caught):
-            self._faults.notice(
-                "no gradients",
-                "No gradients were seen in train_step. If it uses an optimizer that is not an "
-                "attribute of the model, pass that to hook.wrap_optimizer.",
-            )
-
-    def _save_logs(self, logs: Any, due_or_not: bool = False) -> dict[str, Any]:
-        plan = self._planner.plan_for_any_step(self.mode) if due_or_not else None
-        flat = dict(_flat(logs))
-        for name, value in flat.items():
-            is_loss = name in ("loss", "val_loss")
-            collection = Keys.LOSSES if is_loss else Keys.METRICS
-            if plan is None:
-                self._save(name, collection, value)
-            elif (keep := plan.member(name, collection)) and (step := self._open_current()):
-                self._hand_over(step, keep, value)
-        return flat
-
     def _detach(self) -> None:
         try:
             self._end_loop()
         finally:
             self._functions, self._slot, self._logs = {}, ({}, ""), None
             super()._detach()
-
-
-def _flat(logs: Any) -> Iterator[tuple[str, Any]]:
-    """As Keras shows them: a metric that returns a dict counts by that dict's keys."""
-    for name, value in logs.items() if isinstance(logs, Mapping) else ():
-        if isinstance(value, Mapping):
-            yield from _flat(value)
-        elif value is not None:
-            yield str(name), value

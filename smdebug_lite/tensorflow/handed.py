@@ -12,8 +12,9 @@ from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.values import closest, to_float
 from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
-from smdebug_lite.tensorflow import in_graph, values
+from smdebug_lite.tensorflow import in_graph, replicas, updates, values
 from smdebug_lite.tensorflow.internals import unconverted
+from smdebug_lite.tensorflow.joining import Parts
 from smdebug_lite.tensorflow.loops import LoopHook
 from smdebug_lite.tensorflow.taps import Taps
 
@@ -34,8 +35,10 @@ class HandedValues(LoopHook):
         self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None
     ) -> None:
         save = partial(super().save_scalar, name, sm_metric=sm_metric, timestamp=timestamp)
+        if (replica := replicas.current()) and replica.number:
+            return
         if values.traced_graph() is not None:
-            self._call_back(name, save, value)
+            self._call_back(name, value, partial(self._tell, name, save))
         elif self._may_wait_for_mode() and self._is_one_number(value):
             when = now_us() / 1e6 if timestamp is None else to_float("timestamp", timestamp)
             self._early_scalars.append(partial(save, self._snapshot(value), timestamp=when))
@@ -52,11 +55,14 @@ class HandedValues(LoopHook):
         listed = collections_to_write
         names = [listed] if isinstance(listed, str) else list(listed)
         save = partial(super().save_tensor, tensor_name, collections_to_write=names)
-        if values.traced_graph() is None:
-            save(tensor_value)
+        if replica := replicas.current():
+            key, parts = (tensor_name, tuple(names)), self._handed_parts
+            self._call_back(tensor_name, tensor_value, lambda v: parts.send(replica, {key: v}))
+        elif values.traced_graph() is not None:
+            self._call_back(tensor_name, tensor_value, partial(self._tell, tensor_name, save))
         else:
-            self._filled.update(names)
-            self._call_back(tensor_name, save, tensor_value)
+            return save(tensor_value)
+        self._filled.update(names)
 
     @unconverted
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
@@ -82,11 +88,11 @@ class HandedValues(LoopHook):
         named = [(*_LOG_NAMES[key], value) for key, value in logs.items() if key != _GRADIENTS]
         if not self._in_call:
             self._save_named(named, logs.get(_GRADIENTS))
-        elif self._taps is not None:
+        elif taps := self._taps():
             for entry in named:
-                self._taps.offer(*entry)
+                taps.offer(*entry)
             with self._contained("smdebug_gradients"):
-                self._taps.offer_gradients(*self._paired(logs.get(_GRADIENTS)))
+                taps.offer_gradients(*self._paired(logs.get(_GRADIENTS)))
 
     @unconverted
     def set_gradients(self, gradients: Any = None, gradients_and_variables: Any = None) -> None:
@@ -100,6 +106,7 @@ class HandedValues(LoopHook):
 
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:
         self._early_scalars: list[Callable[[], None]] = []
+        self._handed_parts = Parts(self._save_joined, self._faults)
         super()._start(resume, max_buffer_bytes)
 
     def _begin_step(self) -> OpenStep | None:
@@ -124,17 +131,25 @@ class HandedValues(LoopHook):
         for save in saves:
             save()
 
-    def _call_back(self, name: str, save: Callable[[Any], None], value: Any) -> None:
-        def listen(arrays: list[Any]) -> None:
-            with self._contained(repr(name)):
-                save(arrays[0])
-
+    def _call_back(self, name: str, value: Any, send: Callable[[Any], None]) -> None:
         if self._recorder and in_graph.can_call_back(self._faults):
             with self._contained(repr(name)):
                 dense = values.plain(value)
                 if dense is None:
                     raise SMDebugTypeError(f"this {type(value).__name__} has no dense form")
-                in_graph.tell(listen, [dense])
+                send(dense)
+
+    def _tell(self, name: str, save: Callable[[Any], None], value: Any) -> None:
+        def listen(arrays: list[Any]) -> None:
+            with self._contained(repr(name)):
+                if self._recorder:  # The graph outlives the hook.
+                    save(arrays[0])
+
+        in_graph.tell(listen, [value])
+
+    def _save_joined(self, name: str, collections: tuple[str, ...], value: Any) -> None:
+        if self._recorder:
+            super().save_tensor(name, value, collections)
 
     def _save_named(self, named: list[tuple[str, str, Any]], gradients: Any = None) -> None:
         if not self._is_recording():
@@ -142,7 +157,7 @@ class HandedValues(LoopHook):
         if values.traced_graph() is None:
             plan = self._current.plan if self._current else None
         elif in_graph.can_call_back(self._faults):
-            plan = self._planner.plan_for_any_step(ModeKeys.TRAIN)
+            plan = self._plan_for_any_step(ModeKeys.TRAIN)
         else:
             plan = None
         if plan is not None:
@@ -157,7 +172,7 @@ class HandedValues(LoopHook):
     def _paired(self, gradients: Any) -> tuple[list[Any], list[Any]]:
         given = [] if gradients is None else list(gradients)
         if all(isinstance(item, tuple) for item in given):
-            return [pair[0] for pair in given], [pair[1] for pair in given]
+            return updates.unzipped(given)
         variables = [v for model in self._models() for v in model.trainable_variables]
         if len(variables) != len(given):
             raise SMDebugValueError(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
-import keras
-
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.tensorflow import internals
+from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.tensorflow import internals, replicas, values
 
 
 def can_call_back(faults: Faults) -> bool:
@@ -18,8 +18,9 @@ def can_call_back(faults: Faults) -> bool:
         refusal = "it has jit_compile=True" if internals.is_compiling_with_xla() else None
     except internals.Missing as error:
         refusal = str(error)
-    if sys.modules["tensorflow"].distribute.get_strategy().num_replicas_in_sync > 1:
-        refusal = "it runs on several replicas"
+    strategy = sys.modules["tensorflow"].distribute.get_strategy()
+    if strategy.num_replicas_in_sync > 1 and not replicas.is_mirrored(strategy):
+        refusal = f"it runs under {type(strategy).__name__}"
     if refusal:
         faults.notice(
             "cannot call back",
@@ -39,15 +40,36 @@ def tell(listener: Callable[[Any], None], structure: Any, when: Any = None) -> N
     """Have the graph pass these values on as NumPy arrays: on each call, or only `when` true."""
     tf = sys.modules["tensorflow"]
     layout = tf.nest.map_structure(lambda _: 0, structure)  # Keeps no tensor alive.
+    number = replica.number if (replica := replicas.current()) else 0
 
     def listen(*arrays: Any) -> None:
         listener(tf.nest.pack_sequence_as(layout, arrays))
 
     def call() -> None:
-        flat = [v.value if isinstance(v, keras.Variable) else v for v in tf.nest.flatten(structure)]
+        flat = [values.read(value, number) for value in tf.nest.flatten(structure)]
         tf.numpy_function(listen, list(map(tf.convert_to_tensor, flat)), [])
 
     if when is None:
         call()
     else:
         tf.cond(when, call, lambda: None)
+
+
+def raise_at_next_call(error: BaseException, thread: int) -> None:
+    """Raise it when this thread next calls a `tf.function`.
+
+    Raised in a call from the graph, it would break off the step and arrive as TensorFlow's error.
+    """
+    tf = sys.modules["tensorflow"]
+
+    def trap(call: Callable[..., Any]) -> Callable[..., Any]:
+        def trapped(*args: Any, **kwargs: Any) -> Any:
+            if pending and threading.get_ident() == thread and not tf.inside_function():
+                patch.undo()
+                raise pending.pop()
+            return call(*args, **kwargs)
+
+        return trapped
+
+    pending = [error]
+    patch = Patch(type(tf.function(lambda: None)), "__call__", trap)

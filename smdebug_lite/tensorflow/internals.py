@@ -35,6 +35,14 @@ def optimized_variables(optimizer: Any) -> list[Any]:
     return list(_private(optimizer, "_trainable_variables"))
 
 
+def gradient_sum_method(optimizer: Any) -> str:
+    """The method in which an optimizer sums its gradients over all replicas."""
+    for name in ("_all_reduce_sum_gradients", "aggregate_gradients", "_aggregate_gradients"):
+        if hasattr(optimizer, name):
+            return name
+    raise Missing(f"this version's {type(optimizer).__name__} has no _all_reduce_sum_gradients")
+
+
 def keras_2_step_counter(model: Any, verb: str) -> Any:
     """The variable in which `tf_keras` counts the steps of "train", "test" or "predict"."""
     return _private(model, f"_{verb}_counter")
@@ -69,9 +77,21 @@ def calling_callback_list(callback: Any) -> Any:
     return None
 
 
+def keras_2_batch_switches(callbacks: Any) -> list[str]:
+    """The attributes that a CallbackList of `tf_keras` sets, once, if no member wants batches."""
+    names = (f"_should_call_{verb}_batch_hooks" for verb in ("train", "test"))
+    return [name for name in names if hasattr(callbacks, name)]
+
+
 def keras_2_learning_rate(optimizer: Any) -> Any:
     """The variable or the schedule. `learning_rate` gives a schedule's rate of one step ago."""
     return _private(optimizer, "_learning_rate")
+
+
+def legacy_rate_and_step(optimizer: Any) -> tuple[Any, Any]:
+    """Of an `OptimizerV2`, whose properties would make variables: a collective, if shared."""
+    step = _private(optimizer, "_iterations")
+    return _private(optimizer, "_hyper").get("learning_rate"), 0 if step is None else step
 
 
 def jit_compile_of(function: Any) -> bool | None:

@@ -27,7 +27,6 @@ class KerasHook(HandedValues, Callback):
 
     # Keras 2 then leaves logs on their device, and does not wait for each step.
     _supports_tf_logs = True
-    _chief_worker_only = None
 
     _train_logs: Mapping[str, Any]  # Those of this epoch that are saved already.
 

@@ -2,41 +2,57 @@
 
 The same code serves both. While a function is traced, it works from all that any step may want, and
 what it saves becomes an operation that hands the values over on steps that are due.
+
+Under `strategy.run` it also runs once for each replica. The first one begins the step.
 """
 
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import keras
 
 from smdebug_lite.capture.plan import Plan
+from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.tensorflow import in_graph, values
+from smdebug_lite.tensorflow import in_graph, replicas, updates, values
 from smdebug_lite.tensorflow.collection import Collection
 from smdebug_lite.tensorflow.fit import FitHook
 from smdebug_lite.tensorflow.internals import unconverted
+from smdebug_lite.tensorflow.joining import Parts
 from smdebug_lite.tensorflow.patches import Patches
 from smdebug_lite.tensorflow.tape import WrappedTape
 from smdebug_lite.tensorflow.taps import Caught, Taps
 
+_SAME_ON_ALL_REPLICAS = (Keys.WEIGHTS, Keys.BIASES, Keys.OPTIMIZER_VARIABLES)
+
 
 @dataclass
 class _Pass:
-    """What a step's Python has done so far, in one graph or eagerly."""
+    """What a step's Python has done so far, in one graph or eagerly, and on one replica."""
 
     graph: Any = None
+    replica: replicas.Replica | None = None
+    thread: threading.Thread | None = None  # A replica gets a new one in each `strategy.run`.
     plan: Plan | None = None
     due: Any = None  # In a graph: the tensor that says whether the running step saves anything.
     open_tapes: int = 0
+    steps: int = 0
     losses: int = 0
     scaled: dict[int, tuple[Any, Any, Any]] = field(default_factory=dict)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether its values can be saved as they are."""
+        return self.graph is None and self.replica is None
 
 
 class LoopHook(FitHook):
@@ -73,6 +89,7 @@ class LoopHook(FitHook):
             self._prepare_loop()
             self._begin_tentative_step(False)
             self._marked = True
+            self._parts.clear()
             self._begin_pass(self._current.plan if self._current else None)
 
     def profiling_end_batch(self, mode: ModeKeys = ModeKeys.TRAIN) -> None:
@@ -94,7 +111,9 @@ class LoopHook(FitHook):
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:
         self._marked = False
         self._eager = _Pass()
-        self._traced = _Pass(graph=object())
+        self._passes: dict[int | None, _Pass] = {}  # The others, by their replica's number.
+        self._parts = Parts(self._save, self._faults)
+        self._home_thread = threading.get_ident()
         self._optimizer_patches = Patches()
         self._watched_optimizers = 0
         super()._start(resume, max_buffer_bytes)
@@ -104,16 +123,18 @@ class LoopHook(FitHook):
             self._end_taps()
         finally:
             self._optimizer_patches.remove()
-            self._marked, self._eager, self._traced = False, _Pass(), _Pass(graph=object())
+            self._marked, self._eager, self._passes = False, _Pass(), {}
             super()._detach()
 
     def _pass(self) -> _Pass:
-        graph = values.traced_graph()
-        if graph is None:
+        graph, replica = values.traced_graph(), replicas.current()
+        if graph is None and replica is None:
             return self._eager
-        if self._traced.graph is not graph:
-            self._traced = _Pass(graph)
-        return self._traced
+        number, thread = (replica.number, threading.current_thread()) if replica else (None, None)
+        now = self._passes.get(number)
+        if now is None or now.graph is not graph or now.thread is not thread:
+            now = self._passes[number] = _Pass(graph, replica, thread)
+        return now
 
     def _prepare_loop(self) -> None:
         if self._fitted is not None:  # An exception has ended `fit`.
@@ -134,9 +155,7 @@ class LoopHook(FitHook):
                 taps.watch_layers(model, predictions=False)
 
     def _end_taps(self) -> None:
-        taps, self._taps = self._taps, None
-        if taps is not None:
-            taps.remove()
+        if (taps := self._remove_taps()) is not None:
             if taps.has_strangers(self._catalog()):
                 self._names = None  # The step has built layers.
             with self._contained("the layers' tensors"):
@@ -147,22 +166,45 @@ class LoopHook(FitHook):
             return
         now = self._pass()
         now.open_tapes += 1
-        if now.open_tapes > 1 or (self._marked and now.graph is None):
+        if now.open_tapes > 1 or (self._marked and now.is_direct):
             return
         self._prepare_loop()
-        if now.graph is None:
+        now.steps += 1
+        if now.replica and now.replica.number:
+            self._follow_first_replica(now)
+        elif now.graph is None:
             self._begin_tape_step()
             self._begin_pass(self._current.plan if self._current else None)
         elif in_graph.can_call_back(self._faults):
-            if self._taps is not None:  # Those of the eager step that has caused this trace.
-                self._taps.remove()
-            now.due = in_graph.ask(self._begin_tape_step)
-            self._begin_pass(self._planner.plan_for_any_step(ModeKeys.TRAIN))
+            self._remove_taps()  # Those of the eager step that has caused this trace.
+            now.due = in_graph.ask(self._begin_step_in_graph)
+            self._begin_pass(self._plan_for_any_step(ModeKeys.TRAIN))
 
-    def _begin_tape_step(self) -> bool:
+    def _follow_first_replica(self, now: _Pass) -> None:
+        first = self._passes.get(0, _Pass())
+        if first.steps > now.steps and not self._marked:
+            self._faults.notice(
+                "tapes in a row",
+                "Only the last of a replica's tapes is recorded. To make one step of them all, "
+                "put the call of strategy.run, or of its tf.function, in `with hook.profiler():`.",
+            )
+            return self._begin_pass(None)
+        if first.plan is not None and now.graph is not None:
+            same = first.graph is now.graph
+            now.due = first.due if same else in_graph.ask(lambda: self._current is not None)
+        self._begin_pass(first.plan)
+
+    def _begin_tape_step(self) -> None:
         if not self._marked and (self._recorder or self._profiler):
             self.mode = ModeKeys.TRAIN
             self._begin_tentative_step(False)
+            self._parts.clear()
+
+    def _begin_step_in_graph(self) -> bool:
+        try:
+            self._begin_tape_step()
+        except TrainingStopped as stop:
+            in_graph.raise_at_next_call(stop, self._home_thread)
         return self._current is not None
 
     def _on_tape_exit(self, start_us: int) -> None:
@@ -171,14 +213,14 @@ class LoopHook(FitHook):
         now = self._pass()
         now.open_tapes -= 1
         if now.open_tapes == 0:
-            if self._taps is not None and not (self._marked and now.graph is None):
+            if not (self._marked and now.is_direct):
                 self._end_taps()
             self._add_span(now, "Forward", "GradientTape", start_us)
 
     def _on_gradient(self, target: Any, sources: Any, gradients: Any, start_us: int) -> None:
         if self._in_call:
-            if self._taps is not None:
-                self._taps.offer_gradients(*_pairs(sources, gradients))
+            if taps := self._taps():
+                taps.offer_gradients(*_pairs(sources, gradients))
             return
         now = self._pass()
         self._add_span(now, "Backward", "GradientTape", start_us)
@@ -190,43 +232,35 @@ class LoopHook(FitHook):
                 _, loss, scale = now.scaled.get(id(target), (target, target, 1.0))
                 name = f"loss_{now.losses}" if now.losses else "loss"
                 now.losses += 1
-                self._save_gradients(now.plan, found, variables, scale, (name, loss))
+                taps = self._taps_for(now.plan, variables)
+                taps.note(Keys.LOSSES, name, loss)
+                if now.replica and now.replica.across_workers:
+                    self._check_for_optimizer(now.plan)
+                else:
+                    taps.note_gradients(found, variables, scale)
+                self._save_all(taps.caught() | self._weights_in(now.plan))
         self._faults.raise_if_strict()
 
-    def _save_gradients(
-        self, plan: Plan, gradients: Any, variables: Any, scale: Any, loss: tuple[str, Any] | None
-    ) -> None:
+    def _check_for_optimizer(self, plan: Plan) -> None:
+        if not self._wrapped and any(wish.name == Keys.GRADIENTS for wish in plan.wishes):
+            self._faults.notice(
+                "no gradients",
+                "Gradients are not saved: a tape has only this worker's share of them. Pass the "
+                "optimizer, which sums them, to hook.wrap_optimizer.",
+            )
+
+    def _taps_for(self, plan: Plan, variables: list[Any]) -> Taps:
+        """Not attached to anything. These variables get names, if they have none."""
         if not all(map(self._catalog().knows, variables)):
             self._strays.update({id(variable): variable for variable in variables})
             self._names = None
-        taps = Taps(plan, self._catalog, self._faults)
-        taps.note_gradients(gradients, variables, scale)
-        if loss:
-            taps.note(Keys.LOSSES, *loss)
-        self._save_all(taps.caught() | self._weights_in(plan))
+        return Taps(plan, self._catalog, self._faults)
 
     def _watch_optimizer(self, optimizer: Any) -> None:
         """For as long as the hook is open. Outside of a loop's step these only pass calls on."""
-        keras_3 = isinstance(optimizer, keras.Optimizer)
-        update = getattr(optimizer, "apply" if keras_3 else "apply_gradients")
-
-        @unconverted
-        def apply(grads: Any, trainable_variables: Any = None) -> Any:
-            with self._updating(optimizer, grads, trainable_variables):
-                return update(grads, trainable_variables)
-
-        @unconverted
-        def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-            pairs = list(grads_and_vars)
-            with self._updating(optimizer, [p[0] for p in pairs], [p[1] for p in pairs]):
-                return update(pairs, *args, **kwargs)
-
         patches = self._optimizer_patches
-        if keras_3:
-            patches.set(optimizer, "apply", apply)
-        else:
-            patches.set(optimizer, "apply_gradients", apply_gradients)
-        method = "scale_loss" if keras_3 else "get_scaled_loss"
+        updates.surround(patches, optimizer, self._updating)
+        method = "scale_loss" if isinstance(optimizer, keras.Optimizer) else "get_scaled_loss"
         if scale := getattr(optimizer, method, None):
 
             @unconverted
@@ -239,26 +273,40 @@ class LoopHook(FitHook):
             patches.set(optimizer, method, scale_loss)
 
     @contextlib.contextmanager
-    def _updating(self, optimizer: Any, gradients: Any, variables: Any) -> Iterator[None]:
-        now, start_us = self._pass(), now_us()
+    def _updating(self, given: updates.Given) -> Iterator[None]:
+        now, optimizer, start_us = self._pass(), given.optimizer, now_us()
         plan = None if self._in_call else now.plan
+        showing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if plan is not None:
-            with self._contained("the optimizer's gradients"):
-                if not now.losses and variables is not None:  # No wrapped tape has shown them.
-                    keras_3 = isinstance(optimizer, keras.Optimizer)
-                    scale = optimizer.scale_loss(1.0) if keras_3 else 1.0
-                    self._save_gradients(plan, gradients, variables, scale, None)
+            with self._contained("the learning rate"):
                 self._save_all(self._optimizer_state_in(plan, rates=True, only=optimizer))
-        yield
+            # Unless a wrapped tape has shown them.
+            if not now.losses or (now.replica and now.replica.across_workers):
+                showing = updates.showing(given, partial(self._on_update, now, plan), self._faults)
+        with showing:
+            yield
         if not self._in_call:
             self._add_span(now, "Optimizer", type(optimizer).__name__, start_us)
         if plan is not None:
             with self._contained("the optimizer's variables"):
                 self._save_all(self._optimizer_state_in(plan, rates=False, only=optimizer))
 
+    def _on_update(self, now: _Pass, plan: Plan, given: updates.Given) -> None:
+        """Under a loss scaler, this may run in a branch of the graph that `now` belongs to."""
+        taps = self._taps_for(plan, given.updated())
+        taps.note_update(given)
+        weights = {} if now.losses else self._weights_in(plan)
+        self._send(now, taps.caught() | weights, given.summed)
+
     def _save_all(self, caught: Caught) -> None:
-        now = self._pass()
-        if now.graph is None:
+        if caught:
+            self._send(self._pass(), caught)
+
+    def _send(self, now: _Pass, caught: Caught, summed: bool = False) -> None:
+        if replica := replicas.current():
+            alike = (*_SAME_ON_ALL_REPLICAS, *[Keys.GRADIENTS] * summed)
+            self._parts.send(replica, caught, now.due, alike)
+        elif now.graph is None:
             super()._save_all(caught)
         elif caught:
             keys, save = list(caught), super()._save_all
@@ -277,5 +325,4 @@ class LoopHook(FitHook):
 def _pairs(sources: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
     """The gradients of those sources that are variables, and those variables."""
     flat = zip(keras.tree.flatten(gradients), keras.tree.flatten(sources), strict=True)
-    pairs = [pair for pair in flat if values.is_variable(pair[1])]
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    return updates.unzipped([pair for pair in flat if values.is_variable(pair[1])])

@@ -10,7 +10,7 @@ from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.tensorflow import optimizers, values
+from smdebug_lite.tensorflow import optimizers, replicas, values
 from smdebug_lite.tensorflow.base import TensorFlowHook
 from smdebug_lite.tensorflow.collection import Collection
 from smdebug_lite.tensorflow.internals import unconverted
@@ -18,6 +18,7 @@ from smdebug_lite.tensorflow.names import Catalog, Weight
 from smdebug_lite.tensorflow.taps import Caught, Taps, may_want
 
 _NO_TRAINING = (ModeKeys.EVAL, ModeKeys.PREDICT)
+_NOTHING = Plan(())
 _WEIGHTS = (Keys.WEIGHTS, Keys.BIASES)
 
 
@@ -53,7 +54,7 @@ class ModelHook(TensorFlowHook):
         self._wrapped: list[Any] = []
         self._strays: dict[int, Any] = {}  # Variables that may belong to no model.
         self._fitted: Any = None  # The model whose own loop is running.
-        self._taps: Taps | None = None
+        self._open_taps: dict[replicas.Replica | None, Taps] = {}
         self._forget_names()
         super()._start(resume, max_buffer_bytes)
 
@@ -93,8 +94,22 @@ class ModelHook(TensorFlowHook):
             self._check_before_first_step()
 
     def _new_taps(self, plan: Plan) -> Taps:
-        self._taps = Taps(plan, self._catalog, self._faults)
-        return self._taps
+        taps = self._open_taps[replicas.current()] = Taps(plan, self._catalog, self._faults)
+        return taps
+
+    def _taps(self) -> Taps | None:
+        """Those of the step whose Python is running."""
+        return self._open_taps.get(replicas.current()) if self._open_taps else None
+
+    def _remove_taps(self) -> Taps | None:
+        taps = self._open_taps.pop(replicas.current(), None) if self._open_taps else None
+        if taps is not None:
+            taps.remove()
+        return taps
+
+    def _plan_for_any_step(self, mode: ModeKeys) -> Plan:
+        """All that this worker may be asked to save."""
+        return self._planner.plan_for_any_step(mode) if self._saves_tensors() else _NOTHING
 
     def _weights_in(self, plan: Plan) -> Caught:
         """The variables that the plan wants."""
@@ -134,7 +149,7 @@ class ModelHook(TensorFlowHook):
             self._save_all(self._optimizer_state_in(step.plan, rates=False))
 
     def _detach(self) -> None:
-        if self._taps:
-            self._taps.remove()
-        self._taps = self._fitted = self._names = None
+        while self._open_taps:
+            self._open_taps.popitem()[1].remove()
+        self._fitted = self._names = None
         self._registered, self._wrapped, self._strays = [], [], {}

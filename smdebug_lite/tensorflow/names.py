@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import keras
+
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.tensorflow import internals, values
@@ -50,7 +52,9 @@ def weight_collection(path: str) -> str:
 
 def own_path(variable: Any) -> str:
     """The variable's full name in its framework."""
-    return (getattr(variable, "path", None) or variable.name).removesuffix(":0")
+    # Not by getattr: for a name that it lacks, a distributed variable calls a collective.
+    path = variable.path if isinstance(variable, keras.Variable) else None
+    return (path or variable.name).removesuffix(":0")
 
 
 def unique(name: str, taken: set[str]) -> str:
@@ -124,6 +128,5 @@ class Catalog:
     def _add(self, variable: Any, path: str, layer: str | None) -> Weight:
         weight = self._weights[id(variable)] = Weight(variable, unique(path, self._paths), layer)
         self.weights.append(weight)
-        if values.is_a(variable, "Variable"):  # A tape may be given the backend's own variable.
-            self._weights[id(getattr(variable, "value", variable))] = weight
+        self._weights[id(values.inner(variable))] = weight  # A tape may be given that one.
         return weight

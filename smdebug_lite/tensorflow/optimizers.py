@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from numbers import Real
 from typing import Any
@@ -37,11 +38,15 @@ def labels(optimizers: Iterable[Any]) -> list[str]:
 def learning_rate(optimizer: Any) -> Any:
     """The rate of the coming update, also under a schedule."""
     core = inner(optimizer)
-    lags = values.is_a(core, "_BaseOptimizer")
-    rate = internals.keras_2_learning_rate(core) if lags else core.learning_rate
+    if values.is_a(core, "OptimizerV2"):
+        rate, step = internals.legacy_rate_and_step(core)
+    elif values.is_a(core, "_BaseOptimizer"):
+        rate, step = internals.keras_2_learning_rate(core), optimizer.iterations
+    else:
+        return core.learning_rate
     if not callable(rate):
-        return rate
-    return rate(optimizer.iterations) if hasattr(rate, "get_config") else rate()
+        return math.nan if rate is None else rate
+    return rate(step) if hasattr(rate, "get_config") else rate()
 
 
 def state(optimizer: Any, label: str, catalog: Catalog) -> Iterator[tuple[str, Any]]:

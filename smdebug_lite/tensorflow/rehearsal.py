@@ -16,7 +16,8 @@ from typing import Any
 
 import keras
 
-from smdebug_lite.tensorflow import effects
+from smdebug_lite.tensorflow import effects, joining, values
+from smdebug_lite.tensorflow.internals import unconverted
 from smdebug_lite.tensorflow.taps import Caught, Taps
 
 
@@ -25,18 +26,22 @@ class Rehearsal:
 
     def __init__(
         self,
+        model: Any,
         step: Callable[[Any], Any],
         tap: Callable[[], AbstractContextManager[Taps]],
         optimizers: list[Any],
-        jit_compile: bool,
         batch: Any,
     ) -> None:
         self._tf = sys.modules["tensorflow"]
         self._step, self._tap, self._optimizers = step, tap, optimizers
         self.names: list[tuple[str, str]] = []
         self.usable = True
+        self._strategy = model.distribute_strategy
         self._function = self._tf.function(
-            self._rehearse, autograph=False, jit_compile=jit_compile, reduce_retracing=True
+            self._on_each_replica,
+            autograph=False,
+            jit_compile=bool(model.jit_compile),
+            reduce_retracing=True,
         )
         graph = self._function.get_concrete_function(self._as_step_gets_it(batch)).graph
         self.usable = self.usable and effects.changes_only_variables(graph)
@@ -44,14 +49,25 @@ class Rehearsal:
 
     def run(self, batch: Any) -> Caught:
         """The activations that the coming step will have."""
-        before = [variable.read_value() for variable in self._written]
+        before = list(map(values.read, self._written))
         try:
             found = self._function(self._as_step_gets_it(batch))
         finally:
             for variable, value in zip(self._written, before, strict=True):
-                variable.assign(value, read_value=False)
-        return found
+                values.write(variable, value)
+        if not found[1:]:
+            return found[0]
+        return {
+            (name, key[1]): value
+            for key in found[0]
+            for name, value in joining.join(*key, [of_replica[key] for of_replica in found])
+        }
 
+    def _on_each_replica(self, batch: Any) -> tuple[Caught, ...]:
+        found = self._strategy.run(self._rehearse, args=(batch,))
+        return self._strategy.experimental_local_results(found)
+
+    @unconverted
     def _rehearse(self, batch: Any) -> Caught:
         updates: list[int] = []
         with self._tap() as taps:

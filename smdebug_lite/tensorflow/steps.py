@@ -7,6 +7,9 @@ until its successor has run.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from smdebug_lite.capture.plan import Plan
 from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.records import StepId
 from smdebug_lite.tensorflow.collection import Collection
@@ -49,10 +52,13 @@ class TentativeSteps(ModelHook):
         if self._profiler:
             self._profiler.end_step()
 
-    def _take_step_back(self) -> None:
+    def _discard_current(self) -> None:
         if self._current and self._recorder:
             self._recorder.discard(self._current)
         self._current = None
+
+    def _take_step_back(self) -> None:
+        self._discard_current()
         self._counter.retreat()
         if self._profiler:
             self._profiler.cancel_step()
@@ -66,15 +72,17 @@ class TentativeSteps(ModelHook):
         published = self._published is not None and self._published == self._counter.at
         return None if published and self._current is None else super()._open_current()
 
-    def _steps_until_due(self, limit: int) -> int:
-        """How many of the steps after this one save nothing, up to `limit`."""
+    def _plans_ahead(self, count: int) -> Iterator[Plan | None]:
+        """Those of so many steps after this one."""
         at, time = self._counter.at, self._counter.time
         assert at is not None and time is not None
         time = time._replace(previous=time.now)
-        for ahead in range(1, limit + 1):
-            if self._planner.plan(StepId(at.step + ahead, at.mode, at.mode_step + ahead), time):
-                return ahead - 1
-        return limit
+        for ahead in range(1, count + 1):
+            yield self._planner.plan(StepId(at.step + ahead, at.mode, at.mode_step + ahead), time)
+
+    def _steps_until_due(self, limit: int) -> int:
+        """How many of the steps after this one save nothing, up to `limit`."""
+        return next((n for n, plan in enumerate(self._plans_ahead(limit)) if plan), limit)
 
     def _skip_steps(self, count: int) -> None:
         """Count steps that ran in one call with the current one, and saved nothing."""

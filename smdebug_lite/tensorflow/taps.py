@@ -11,12 +11,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import keras
-
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.tensorflow import internals, values
+from smdebug_lite.tensorflow import replicas, updates, values
 from smdebug_lite.tensorflow.collection import INSIDE, OUTSIDE
 from smdebug_lite.tensorflow.internals import unconverted
 from smdebug_lite.tensorflow.names import Catalog, sublayers
@@ -57,6 +55,7 @@ class Taps(Patches):
         self._offers: list[tuple[str, Any, Any]] = []
         self._predictions = self._layers = False
         self.notes = 0
+        self.summed = False  # The gradients are those of all replicas together.
 
     def watch_layers(self, model: Any, predictions: bool, layers: bool = True) -> None:
         """Catch the model's predictions and, if they may be wanted, its layers' tensors."""
@@ -66,21 +65,8 @@ class Taps(Patches):
 
     def watch_optimizer(self, optimizer: Any) -> None:
         """Catch gradients as the optimizer gets them: before clipping, without loss scale."""
-        keras_3 = isinstance(optimizer, keras.Optimizer)
-        method = "apply" if keras_3 else "apply_gradients"
-        original, note = getattr(optimizer, method), self._note_update
-
-        def apply(grads: Any, trainable_variables: Any = None) -> Any:
-            note(optimizer, grads, trainable_variables)
-            return original(grads, trainable_variables)
-
-        @unconverted
-        def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-            pairs = list(grads_and_vars)
-            note(None, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
-            return original(pairs, *args, **kwargs)
-
-        self.set(optimizer, method, apply if keras_3 else apply_gradients)
+        show = functools.partial(updates.showing, listener=self.note_update, faults=self._faults)
+        updates.surround(self, optimizer, show)
 
     def watch_loss(self, model: Any) -> None:
         """Catch the batch's own loss on its way into a running mean."""
@@ -124,13 +110,30 @@ class Taps(Patches):
         if (owner if isinstance(owner, str) else id(owner), "") not in self._seen:
             self.note(collection, owner, structure)
 
+    def note_update(self, given: updates.Given) -> None:
+        """Keep the gradients that an optimizer is given."""
+        if threading.get_ident() == self._thread:
+            self.summed = self.summed or given.summed
+            self.note_gradients(given.gradients, given.updated(), given.scale())
+
+    def note_gradients(self, gradients: Any, variables: Any, scale: Any = 1.0) -> None:
+        """Keep these gradients, each divided by `scale`."""
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if gradient is not None and values.is_variable(variable):
+                dense = values.plain(gradient)
+                if dense is not None and not (isinstance(scale, float) and scale == 1):
+                    dense = values.divided(dense, scale)
+                self.note(Keys.GRADIENTS, variable, gradient if dense is None else dense)
+
     def offer(self, collection: str, owner: Any, structure: Any) -> None:
         """As `note`, unless the step shows this by itself, now or later."""
         if values.traced_graph() is self._graph:
             self._offers.append((collection, owner, structure))
 
     def offer_gradients(self, gradients: Any, variables: Any) -> None:
-        """For variables that no watched optimizer updates."""
+        """For variables that no watched optimizer updates. Across workers, they are not whole."""
+        if (replica := replicas.current()) and replica.across_workers:
+            return
         for gradient, variable in zip(gradients, variables, strict=True):
             self.offer(Keys.GRADIENTS, variable, gradient)
 
@@ -205,25 +208,6 @@ class Taps(Patches):
         elif self._predictions:
             tensors = [leaf for leaf in values.leaves(outputs) if values.is_tensor(leaf)]
             self.note(Keys.OUTPUTS, "predictions", tensors)
-
-    @unconverted
-    def _note_update(self, optimizer: Any, gradients: Any, variables: Any) -> None:
-        try:
-            if variables is None:
-                variables = internals.optimized_variables(optimizer)
-            scale = 1.0 if optimizer is None else optimizer.scale_loss(1.0)
-            self.note_gradients(gradients, variables, scale)
-        except Exception as error:
-            self._faults.report("tensors not saved", "Cannot catch the gradients", error)
-
-    def note_gradients(self, gradients: Any, variables: Any, scale: Any = 1.0) -> None:
-        """Keep these gradients, each divided by `scale`."""
-        for gradient, variable in zip(gradients, variables, strict=True):
-            if gradient is not None and values.is_variable(variable):
-                dense = values.plain(gradient)
-                if dense is not None and not (isinstance(scale, float) and scale == 1):
-                    dense = values.divided(dense, scale)
-                self.note(Keys.GRADIENTS, variable, gradient if dense is None else dense)
 
     def _name(self, owner: Any, side: str) -> str | None:
         if isinstance(owner, str):

@@ -76,12 +76,56 @@ def leaves(structure: Any) -> list[Any]:
     return [] if structure is None else [structure]
 
 
+def inner(value: Any) -> Any:
+    """The backend's variable within one of Keras 3; anything else as it is."""
+    return value.value if isinstance(value, keras.Variable) else value
+
+
+def copies(variable: Any) -> list[Any]:
+    """The ordinary variables that stand for this one in this process: one for each replica."""
+    variable, tf = inner(variable), sys.modules.get("tensorflow")
+    is_distributed = tf is not None and isinstance(variable, tf.distribute.DistributedValues)
+    return list(variable.values) if is_distributed else [variable]
+
+
+def read(value: Any, replica: int = 0) -> Any:
+    """A variable as a tensor, and anything else as it is. It never asks another worker.
+
+    TensorFlow would, for one that is synchronised on reading: a metric, or batch statistics.
+    """
+    value, tf = inner(value), sys.modules.get("tensorflow")
+    if tf is None or not isinstance(value, tf.Variable):
+        return value
+    held = copies(value)
+    if not held[1:] or value.synchronization != tf.VariableSynchronization.ON_READ:
+        return _tensor_of(held[replica if held[1:] else 0], tf)
+    if value.aggregation not in (tf.VariableAggregation.SUM, tf.VariableAggregation.MEAN):
+        return _tensor_of(held[0], tf)
+    total = tf.add_n([_tensor_of(copy, tf) for copy in held])
+    return total if value.aggregation == tf.VariableAggregation.SUM else total / len(held)
+
+
+def _tensor_of(variable: Any, tf: Any) -> Any:
+    if not tf.executing_eagerly():
+        return variable.value()
+    # A variable's own methods take several times as long as the operation.
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+
+
+def write(variable: Any, value: Any) -> None:
+    """Give a variable this value, of its own shape and type, now."""
+    if is_torch(inner(variable)):
+        variable.assign(value)
+        return
+    for copy in copies(variable):
+        sys.modules["tensorflow"].raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+
+
 def as_numpy(value: Any) -> np.ndarray:
     """A dense tensor's or a variable's value, now."""
-    value = value.value if isinstance(value, keras.Variable) else value
+    value = read(value)
     if is_torch(value):
         return keras.ops.convert_to_numpy(value).copy()
-    value = value.value() if is_variable(value) else value  # Half the cost of its `numpy()`.
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 

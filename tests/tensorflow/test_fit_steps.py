@@ -32,8 +32,7 @@ def test_epoch_logs_go_to_the_last_step_of_their_own_mode(tmp_path):
     assert trial.tensor_names(collection="losses") == ["loss", "val_loss"]
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 4])
-@pytest.mark.parametrize("interval", [1, 7])
+@toys.on_both(("steps_per_execution", "interval"), always=[(1, 1), (4, 7)], long=[(1, 7), (4, 1)])
 def test_data_of_unknown_length_adds_no_step(tmp_path, k, steps_per_execution, interval):
     if k is not keras:  # Keras 2 takes several steps at a time only if it knows the length.
         steps_per_execution = 1
@@ -63,7 +62,7 @@ def test_data_that_ends_early_leaves_the_published_step_whole(tmp_path):
     assert_steps(read(hook), by_hand(toys.first_weights(), batches()), range(6))
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 4])
+@toys.on_both(("steps_per_execution",), always=[(4,)], keras_3=[(1,)])
 def test_evaluate_and_predict(tmp_path, k, steps_per_execution):
     model, (x, y) = compiled(k=k, steps_per_execution=steps_per_execution), toys.data(22)
     hook = make_hook(tmp_path, interval=5)

@@ -18,14 +18,15 @@ def tape_gradients(model, x, y):
     return [tf.convert_to_tensor(g).numpy() for g in tape.gradient(loss, model.trainable_weights)]
 
 
-@pytest.mark.parametrize(
+@toys.on_both(
     ("build", "options"),
-    [
-        (toys.sequential, {}),
+    always=[(toys.sequential, {}), (toys.subclassed, {"steps_per_execution": 4})],
+    keras_3=[
         (toys.subclassed, {}),
         (toys.functional, {"run_eagerly": True}),
         (toys.functional, {"jit_compile": True}),
-        (toys.subclassed, {"steps_per_execution": 4}),
+    ],
+    long=[
         (toys.functional, {"steps_per_execution": 4, "jit_compile": True}),
         (toys.functional, {"steps_per_execution": 4, "run_eagerly": True}),
     ],
@@ -39,7 +40,12 @@ def test_everything_from_a_plain_fit(tmp_path, warned, k, build, options):
     assert (hook.step, warned) == (11, [])
 
 
-@pytest.mark.parametrize("options", [{}, {"steps_per_execution": 3}, {"jit_compile": True}])
+@toys.on_both(
+    ("options",),
+    always=[({},)],
+    keras_3=[({"steps_per_execution": 3},)],
+    long=[({"jit_compile": True},)],
+)
 def test_batch_loss_beside_the_running_mean_without_a_second_trace(tmp_path, k, options):
     def traces_and_history(hook):
         traces = []
@@ -219,6 +225,7 @@ def test_layers_that_are_built_during_the_first_step(tmp_path, warned):
     assert warned == []
 
 
+@toys.on_both((), keras_3=[()])
 def test_several_inputs_and_outputs_a_shared_layer_and_sparse_gradients(tmp_path, warned, k):
     left, right = k.Input((2,), dtype="int32"), k.Input((2,), dtype="int32")
     table = k.layers.Embedding(7, 3, name="table")

@@ -1,5 +1,7 @@
 """The job goes as it would without the hook."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
@@ -35,9 +37,11 @@ def attributes(model):
     return [{name for name, value in vars(part).items() if callable(value)} for part in parts]
 
 
-@pytest.mark.parametrize(
+@toys.on_both(
     ("build", "steps_per_execution", "first_due"),
-    [(residual, 1, 0), (residual, 3, 4), (noisy, 1, 4), (noisy, 3, 0)],
+    always=[(noisy, 1, 4)],
+    keras_3=[(residual, 1, 0), (noisy, 3, 0)],
+    long=[(residual, 3, 4)],
 )
 def test_weights_and_history_are_bit_identical(tmp_path, k, build, steps_per_execution, first_due):
     def train(hook):
@@ -94,6 +98,7 @@ def test_the_saving_step_is_traced_once_and_no_other_step_runs_it(tmp_path):
     assert [n for n, kind in enumerate(ran) if kind == "tapped"] == [0, 3, 6, 9]
 
 
+@pytest.mark.long
 def test_a_model_saved_mid_run_loads_without_the_package(tmp_path):
     model = compiled()
 
@@ -208,26 +213,51 @@ def test_dry_and_closed_hooks_do_nothing(tmp_path, warned):
     assert len(warned) == 1 and "closed" in warned[0]
 
 
-def test_mirrored_strategy_keeps_weights_and_logs(tmp_path):
-    source = """
-        import numpy as np, tensorflow as tf
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(cpu, halves)
-        from tests.tensorflow import toys
-        from pathlib import Path
+def test_what_a_step_draws_as_it_is_traced_is_not_used_up(tmp_path):
+    class Drawing(keras.layers.Layer):
+        def call(self, x):
+            return x * (1 + np.random.random() + random.random())
 
-        def train(hook):
-            with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-                model = toys.compiled()
-            toys.fit(model, hook)
-            return model
+    def train(hook):
+        def build(k):
+            return k.Sequential([k.Input((5,)), Drawing(), k.layers.Dense(3)])
 
-        hook = toys.make_hook(Path(), interval=5)
-        model = train(hook)
-        toys.assert_same_weights(model, train(None))
-        expected = toys.by_hand(toys.first_weights(), toys.batches())
-        toys.assert_steps(toys.read(hook), expected, [0, 5], toys.WEIGHTS)
-    """
-    _, err = run_script(tmp_path, source)
-    assert err.count("[smdebug_lite] warning") == 1 and "several replicas" in err
+        model = toys.compiled(build)
+        toys.fit(model, hook)
+        return model, (np.random.random(), random.random())
+
+    (model, drawn), (bare, expected) = train(toys.make_hook(tmp_path, interval=2)), train(None)
+    assert drawn == expected
+    toys.assert_same_weights(model, bare)
+
+
+def test_two_hooks_on_one_optimizer_close_in_any_order(tmp_path):
+    optimizer = keras.optimizers.SGD()
+    hooks = [toys.make_hook(tmp_path / name) for name in "ab"]
+    for hook in hooks:
+        hook.wrap_optimizer(optimizer)
+        with hook.profiler():
+            assert "apply" in vars(optimizer)
+    for hook in hooks:
+        hook.close()
+    assert "apply" not in vars(optimizer)
+
+
+def test_autograph_still_reaches_a_wrapped_optimizer_of_the_users_own(tmp_path):
+    class Cautious(keras.optimizers.SGD):
+        def apply(self, grads, trainable_variables=None):
+            if tf.norm(grads[0]) > 1:
+                grads = [grads[0] / 2]
+            super().apply(grads, trainable_variables)
+
+    hook, weight = toys.make_hook(tmp_path, ["gradients"]), keras.Variable(3.0, name="w")
+    optimizer = hook.wrap_optimizer(Cautious(0.5))
+
+    @tf.function
+    def step():
+        with hook.wrap_tape(tf.GradientTape()) as tape:
+            loss = weight * weight
+        optimizer.apply(tape.gradient(loss, [weight]), [weight])
+
+    step()
+    assert (float(weight), toys.read(hook).tensor("gradients/wGrad").value(0)) == (1.5, 6)

@@ -10,6 +10,7 @@ SOURCE = """
     sys.modules["tensorflow"] = None  # Makes its import fail.
     import keras, numpy as np
     import smdebug_lite.tensorflow as smd
+    from smdebug_lite.tensorflow.watching import KerasWatcher
     from tests.tensorflow import toys
 
     class Watched(smd.KerasHook):
@@ -34,10 +35,29 @@ SOURCE = """
         assert trial.tensor("val_loss").value(3, smd.modes.EVAL) == history["val_loss"][1]
         assert np.array_equal(trial.tensor("predictions").value(5, smd.modes.PREDICT), logits[20:])
     assert threading.main_thread() not in Watched.threads
+
+    print("Now watched.", file=sys.stderr)
+    model, bare, (x, y) = toys.compiled(), toys.compiled(), toys.data()
+    watcher = KerasWatcher("watched", strict=True)
+    watcher.watch_model(model)
+    assert toys.fit(model, None).history == toys.fit(bare, None).history
+    toys.assert_same_weights(model, bare)
+    x[9, 0] = np.nan
+    toys.fit(model, None, (x, y))
+    trial = toys.read(watcher)
+    reference, (x, y) = toys.compiled(), toys.data()
+    norms = [np.linalg.norm(weight) for weight in reference.get_weights()]
+    losses = []
+    for n in range(0, 24, 4):
+        reference.reset_metrics()
+        losses.append(reference.train_on_batch(x[n : n + 4], y[n : n + 4]))
+    np.testing.assert_allclose(trial.vitals()["loss"][:6], losses, 1e-4)
+    np.testing.assert_allclose(trial.vitals("parameters")["weight_norm"][0], norms, 1e-5)
+    assert [(found.step, found.phase) for found in trial.incidents()] == [(8, "batch")]
 """
 
 
-def test_the_same_callback_also_from_keras_thread_pool(tmp_path):
+def test_the_same_callback_also_from_keras_thread_pool_and_watch(tmp_path):
     pytest.importorskip("torch")
     _, err = run_script(tmp_path, SOURCE, env={"KERAS_BACKEND": "torch"})
-    assert "[smdebug_lite] warning" not in err
+    assert [part.count("[smdebug_lite] warning") for part in err.split("Now watched.")] == [0, 1]

@@ -11,8 +11,8 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
+from smdebug_lite.capture.flight.budget import Budget
 from smdebug_lite.tensorflow.watching import KerasWatcher, on_first_fit
-from tests.scripts import run_script
 from tests.tensorflow import toys
 
 
@@ -20,12 +20,6 @@ def watch(model, folder, **options):
     watcher = KerasWatcher(folder / "run", **{"strict": True, **options})
     watcher.watch_model(model)
     return watcher
-
-
-def noisy(k=keras):
-    hidden = k.layers.Dense(8, activation="relu", name="hidden")
-    layers = [hidden, k.layers.BatchNormalization(name="norm"), k.layers.Dropout(0.3)]
-    return k.Sequential([k.Input((5,)), *layers, k.layers.Dense(3, name="out")])
 
 
 def clipping():
@@ -57,20 +51,22 @@ def assert_same_state(model, bare):
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 4}, {"run_eagerly": True}])
 def test_vitals_are_those_of_a_tape_and_the_job_is_unchanged(tmp_path, options):
-    model, bare = (toys.compiled(noisy, optimizer=clipping(), **options) for _ in range(2))
+    model, bare = (toys.compiled(toys.noisy, optimizer=clipping(), **options) for _ in range(2))
     watcher = watch(model, tmp_path)
     history = toys.fit(model, None, validation_data=toys.data(8)).history
     trial = toys.read(watcher)
     assert history == toys.fit(bare, None, validation_data=toys.data(8)).history
     assert_same_state(model, bare)
 
-    losses, gradients, weights, ratios, hidden = by_tape(toys.compiled(noisy, optimizer=clipping()))
+    losses, gradients, weights, ratios, hidden = by_tape(
+        toys.compiled(toys.noisy, optimizer=clipping())
+    )
     steps, parameters = trial.vitals(), trial.vitals("parameters")
     assert list(steps.steps) == list(range(6))
     assert_allclose(steps["loss"], losses, 1e-4)
     assert_allclose(steps["learning_rate"], 0.1 * 0.5 ** np.arange(6), 1e-5)
     measured = ~np.isnan(steps["gradient_norm"])
-    assert measured[:4].all()
+    assert measured[:2].all()  # After those, it depends on how long measuring takes.
     assert_allclose(
         steps["gradient_norm"][measured], np.linalg.norm(gradients, axis=1)[measured], 1e-4
     )
@@ -86,6 +82,22 @@ def test_vitals_are_those_of_a_tape_and_the_job_is_unchanged(tmp_path, options):
         assert activations.layers == ["hidden", "norm", "out"]
         assert_allclose(activations["std"][:, 0], hidden.std((1, 2)), 1e-4)
         assert_allclose(activations["dead"][:, 0], (hidden == 0).all(1).mean(1))
+
+
+def test_gradients_are_measured_on_due_steps_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(Budget, "due", lambda _, probe, step: probe == "gradients" and step % 4 < 2)
+    model = toys.compiled(toys.sequential)
+    watcher = watch(model, tmp_path)
+    toys.fit(model, None)
+    norms = toys.read(watcher).vitals()["gradient_norm"]
+    assert np.flatnonzero(np.isfinite(norms)).tolist() == [0, 1, 4, 5]
+
+
+def test_it_joins_a_callback_list_of_the_users_own(tmp_path, k):
+    model = toys.compiled(toys.sequential, k)
+    watcher, callbacks = watch(model, tmp_path), k.callbacks.CallbackList([], model=model)
+    model.fit(*toys.data(), batch_size=12, callbacks=callbacks)
+    assert (len(toys.read(watcher).vitals()), callbacks.callbacks) == (2, [])
 
 
 def test_an_embedding_and_a_recurrent_layer(tmp_path):
@@ -214,7 +226,7 @@ def test_it_records_once_saves_tensors_too_and_leaves_no_trace(tmp_path):
 
 
 def test_either_keras_is_joined_at_its_first_fit(tmp_path, k, warned):
-    model, bare, watchers = toys.compiled(noisy, k), toys.compiled(noisy, k), []
+    model, bare, watchers = toys.compiled(toys.noisy, k), toys.compiled(toys.noisy, k), []
     expected = toys.fit(bare, None, validation_data=toys.data(8)).history
     undo = on_first_fit(lambda model: watchers.append(watch(model, tmp_path)), k)
     try:
@@ -238,36 +250,3 @@ def test_a_tape_loop_is_told_what_to_do(tmp_path, warned):
     with watch(model, tmp_path):
         list(by_tape(model))
     assert any("No training step" in m and "train_step" in m for m in warned)
-
-
-ON_TORCH = """
-    import sys
-    sys.modules["tensorflow"] = None  # Makes its import fail.
-    import numpy as np
-    from smdebug_lite.tensorflow.watching import KerasWatcher
-    from tests.tensorflow import toys
-
-    model, bare, (x, y) = toys.compiled(), toys.compiled(), toys.data()
-    watcher = KerasWatcher("run", strict=True)
-    watcher.watch_model(model)
-    assert toys.fit(model, None).history == toys.fit(bare, None).history
-    toys.assert_same_weights(model, bare)
-    x[9, 0] = np.nan
-    toys.fit(model, None, (x, y))
-    trial = toys.read(watcher)
-    reference, (x, y) = toys.compiled(), toys.data()
-    norms = [np.linalg.norm(weight) for weight in reference.get_weights()]
-    losses = []
-    for n in range(0, 24, 4):
-        reference.reset_metrics()
-        losses.append(reference.train_on_batch(x[n : n + 4], y[n : n + 4]))
-    np.testing.assert_allclose(trial.vitals()["loss"][:6], losses, 1e-4)
-    np.testing.assert_allclose(trial.vitals("parameters")["weight_norm"][0], norms, 1e-5)
-    assert [(found.step, found.phase) for found in trial.incidents()] == [(8, "batch")]
-"""
-
-
-def test_on_the_torch_backend(tmp_path):
-    pytest.importorskip("torch")
-    _, err = run_script(tmp_path, ON_TORCH, env={"KERAS_BACKEND": "torch"})
-    assert err.count("[smdebug_lite] warning") == 1

@@ -4,6 +4,7 @@ import math
 
 import keras
 import numpy as np
+import pytest
 
 import smdebug_lite.tensorflow as smd
 
@@ -11,6 +12,18 @@ RATE = 0.1
 EVERYTHING = ["weights", "biases", "gradients", "layers", "inputs", "outputs"]
 PATHS = ["hidden/kernel", "hidden/bias", "out/kernel", "out/bias"]
 WEIGHTS = [f"{path.split('/')[0]}/weights/{path}:0" for path in PATHS]
+
+
+def on_both(names, *, always=(), keras_3=(), long=()):
+    """Parametrizes a test for each Keras, as `k`. The rest of these combinations are `long`."""
+    quick = [(always, ("keras", "tf_keras")), (keras_3, ("keras",)), (long, ())]
+    cases = [
+        pytest.param(k, *case, marks=[pytest.mark.long] * (k not in kept))
+        for listed, kept in quick
+        for case in listed
+        for k in ("keras", "tf_keras")
+    ]
+    return pytest.mark.parametrize(("k", *names), cases, indirect=["k"])
 
 
 def wave(shape, phase):
@@ -50,6 +63,12 @@ def subclassed(k=keras):
             return self.out(self.hidden(x))
 
     return Net()
+
+
+def noisy(k=keras):
+    hidden = k.layers.Dense(8, activation="relu", name="hidden")
+    layers = [hidden, k.layers.BatchNormalization(name="norm"), k.layers.Dropout(0.3)]
+    return k.Sequential([k.Input((5,)), *layers, k.layers.Dense(3, name="out")])
 
 
 def compiled(build=functional, k=keras, optimizer=None, **options):

@@ -12,7 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from smdebug_lite.tensorflow import values
+from smdebug_lite.tensorflow import internals, values
+from smdebug_lite.tensorflow.patches import Patches
 
 # Where `callbacks` comes among each method's positional arguments.
 _POSITIONS = {"fit": 5, "evaluate": 6}
@@ -108,6 +109,9 @@ def _including(watcher: Any, given: Any, model: Any) -> Iterator[Any]:
         watcher.set_params(getattr(given, "params", None))
         listed.append(watcher)
         try:
-            yield given
+            with Patches() as patches:
+                for switch in internals.keras_2_batch_switches(given):
+                    patches.set(given, switch, True)
+                yield given
         finally:
             listed.remove(watcher)

@@ -43,12 +43,11 @@ class Inside:
         self._variables: list[Any] = []
         self._row: Any = None
         self._kept: dict[int, tuple[Kept, Any]] = {}
-        self._gate_now, self._limits_now = math.inf, (0.0, math.inf, math.inf)
+        self._orders_now = (math.inf, 0.0, math.inf, math.inf)
         variable = partial(tf.Variable, trainable=False)
-        # A loss that is not below the gate opens the branch.
-        self._gate = variable(self._gate_now)
-        # Whether to keep a step that is not finite; the loss and the norm above which to keep one.
-        self._limits = variable(self._limits_now)
+        # The gate: a loss that is not below it opens the branch. Then whether to keep a step that
+        # is not finite, and the loss and the norm above which to keep one.
+        self._orders = variable(self._orders_now)
         self._rows = None
         if several:
             self._rows = variable(np.zeros(0), shape=tf.TensorShape([None]))
@@ -56,13 +55,11 @@ class Inside:
 
     def steer(self, measure: bool, limits: tuple[float, float, float]) -> None:
         """Say what the coming call is to measure and keep."""
-        gate = -math.inf if measure else limits[1]
-        if gate != self._gate_now:
-            self._gate.assign(gate, read_value=False)
-            self._gate_now = gate
-        if limits != self._limits_now:
-            self._limits.assign(limits, read_value=False)
-            self._limits_now = limits
+        orders = (-math.inf if measure else limits[1], *limits)
+        if orders != self._orders_now:
+            values.write(self._orders, np.array(orders, np.float32))
+        # A step that runs alone shuts the gate behind it, which saves writing to it again.
+        self._orders_now = (limits[1], *limits) if self._rows is None else orders
 
     def around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """The step, with its vitals among its logs."""
@@ -70,12 +67,13 @@ class Inside:
         def reporting_step(data: Any) -> Any:
             began = None if self._rows is None else self._stamp(values.leaves(data)[:1])
             early = self._small_state() if self._find_optimizers() else []
+            orders = self._orders.read_value()
             parts: list[tuple[Update, Any, Any]] = []
 
             def updating(update: Update) -> None:
                 try:
                     rate = self._number(optimizers.learning_rate(update.optimizer))
-                    parts.append((update, rate, self._look(update, early, data)))
+                    parts.append((update, rate, self._look(update, orders, early, data)))
                 except Exception as error:
                     self._faults.report("updates not measured", "Cannot measure an update", error)
 
@@ -107,9 +105,9 @@ class Inside:
             row, self._row = self._row, None
             readings = [] if row is None else [self._read(row.numpy().tolist())]
         else:
-            flat = self._rows.numpy()
-            self._rows.assign(np.zeros(0), read_value=False)
-            self._steps.assign(0, read_value=False)
+            flat = values.as_numpy(self._rows)
+            values.write(self._rows, np.zeros(0))
+            values.write(self._steps, np.zeros((), np.int32))
             rows = flat.reshape(-1, _NORMS + len(self._variables) + 2).tolist()
             readings = []
             for *row, began, ended in rows:
@@ -156,7 +154,7 @@ class Inside:
         self._rows.assign(tf.concat([self._rows, tf.cast(row, tf.float64), times], 0))
         self._steps.assign_add(1)
 
-    def _look(self, update: Update, early: list[tuple[Any, Any]], batch: Any) -> Any:
+    def _look(self, update: Update, orders: Any, early: list[tuple[Any, Any]], batch: Any) -> Any:
         """Whether the step looks finite, the seconds that the norms took, and the norms."""
         tf = self._tf
         loss = tf.constant(0.0) if update.loss is None else self._number(update.loss)
@@ -170,7 +168,9 @@ class Inside:
             with tf.control_dependencies([began]):
                 norms = gradient_norms(update)
             seconds = self._number(self._stamp([norms]) - began)
-            limits, norm = self._limits.read_value(), tf.norm(norms)
+            limits, norm = orders[1:], tf.norm(norms)
+            if self._rows is None:
+                self._orders.assign(tf.concat([limits[1:2], limits], 0), read_value=False)
             finite = tf.math.is_finite(loss) & tf.math.is_finite(norm)
             keep = tf.where(finite, (loss > limits[1]) | (norm > limits[2]), limits[0] > 0)
             handed = tf.cond(keep, lambda: self._hand_over(update, early, batch), lambda: False)
@@ -178,7 +178,7 @@ class Inside:
                 return tf.concat([tf.stack([self._number(finite), seconds]), norms], 0)
 
         unmeasured = [float(witness is not None), 0.0] + [math.nan] * len(update.variables)
-        quiet = (loss < self._gate) & tf.math.is_finite(total)
+        quiet = (loss < orders[0]) & tf.math.is_finite(total)
         return tf.cond(quiet, lambda: tf.constant(unmeasured), measure)
 
     def _hand_over(self, update: Update, early: list[tuple[Any, Any]], batch: Any) -> Any:

@@ -43,13 +43,20 @@ class Measuring:
         self._calls = 0
         self._called_at = 0.0
 
-    def fetch(self, watched: WatchedStep, data: Any) -> Any:
+    def fetch(self, watched: WatchedStep, step: int, data: Any) -> Any:
         """Where that changes nothing, wait for the batch here, so that the wait can be timed."""
         several = watched.functions.several
         self._batch, self._flight.batch_shapes = None, self._shapes
+        earlier = self._flight.step
+        if watched.trains:
+            self._flight.step = step
         if watched.takes_batches and not several and not isinstance(data, list):
             self.clock.switch(DATA if watched.trains else INFERENCE)
-            data = [next(data)]
+            try:
+                data = [next(data)]
+            except StopIteration:
+                self._flight.step = earlier
+                raise
         if isinstance(data, list) and not several:
             self._batch = data[0]
         # On PyTorch, Keras has fetched the batch since the previous step.
@@ -63,7 +70,7 @@ class Measuring:
         if not watched.trains:
             return watched.outside is not None and watched.outside.before(idle)
         self.clock.switch(RECORDER)
-        due, self._flight.step = self._budget.due, step
+        due = self._budget.due
         try:
             if watched.probes is None:
                 watched.probes = Probes(watched, self._faults)
@@ -89,19 +96,21 @@ class Measuring:
             self._called_at = time.time()
 
     @contextlib.contextmanager
-    def sampling(self, watched: WatchedStep, piece: Piece) -> Iterator[None]:
-        """Around a step that runs by itself, and for which probes are due."""
+    def sampling(self, watched: WatchedStep, piece: Piece | None) -> Iterator[None]:
+        """Around a step for which probes are due; with no `piece`, around a call of several."""
         due, self.samples = self.samples, ()
         self.clock.switch(RECORDER)
         with self._contained():
-            batch = piece(lambda data: next(iter(data))) if watched.takes_batches else None
+            batch = (
+                piece(lambda data: next(iter(data))) if piece and watched.takes_batches else None
+            )
             self._sample = watched.probes.before_step(due, batch)
         self.clock.switch(STEP)
         yield
         self.clock.switch(RECORDER)
         if sample := self._sample:
             with self._contained():
-                watched.probes.after_step(sample)
+                watched.probes.after_step(sample, alone=piece is not None)
             for probe, seconds in sample.seconds.items():
                 self._budget.spent(probe, seconds)
         self.clock.switch(STEP)

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from smdebug_lite.tensorflow import batch_loss, optimizers, values
+from smdebug_lite.tensorflow.functions import StepFunctions
 from smdebug_lite.tensorflow.watching.readings import Reading
 
 
 class Outside:
     """For one model's training or evaluation."""
 
-    def __init__(self, model: Any, verb: str, find_optimizers: Callable[[], list[Any]]) -> None:
-        self._model, self._is_stock = model, batch_loss.is_stock(model, verb)
-        self._optimizers = find_optimizers()
+    def __init__(self, functions: StepFunctions, found: list[Any]) -> None:
+        self._model, self._optimizers = functions.model, found
+        self._can_be_exact = not functions.replicated and functions.is_stock
         self._scalers = [o for o in self._optimizers if optimizers.inner(o) is not o]
         self._reading = Reading()
         self._scales: list[float] = []
@@ -26,8 +27,8 @@ class Outside:
         rates = [_number(optimizers.learning_rate(o)) for o in self._optimizers]
         self._reading = Reading(None, max(rates, default=math.nan), scaled=bool(self._scalers))
         self._scales = self._read_scales()
-        exact = exact and self._is_stock
-        self._totals = None if exact else self._read_totals()
+        exact = exact and self._can_be_exact
+        self._totals = None if exact else batch_loss.totals(self._model)
         return exact
 
     def run(self, step: Callable[[], Any]) -> Any:
@@ -39,10 +40,8 @@ class Outside:
     def take(self) -> Reading:
         """Call after the step. Of a call with several, the loss is their mean."""
         reading = self._reading
-        if self._totals is not None and math.isfinite(self._totals[0]):
-            total, count = self._read_totals()
-            if count > self._totals[1]:
-                reading.loss = (total - self._totals[0]) / (count - self._totals[1])
+        if self._totals is not None:
+            reading.loss = batch_loss.since(self._model, self._totals)
         scales = zip(self._read_scales(), self._scales, strict=True)
         reading.skipped = any(after < before for after, before in scales)
         return reading
@@ -52,12 +51,6 @@ class Outside:
             _number(o.scale_loss(1.0) if hasattr(o, "scale_loss") else o.loss_scale)
             for o in self._scalers
         ]
-
-    def _read_totals(self) -> tuple[float, float]:
-        for metric in self._model.metrics:
-            if metric.name == "loss" and hasattr(metric, "count"):
-                return _number(metric.total), _number(metric.count)
-        return 0.0, 0.0
 
 
 def _number(value: Any) -> float:

@@ -90,7 +90,7 @@ class Probes:
             self._activations = ActivationProbe(self.watched, self.layers, self.catalog)
             if 4 * sum(self.layout.sizes) <= _MAX_KEPT_BYTES and not model.run_eagerly:
                 self._state = [*model.trainable_variables, *model.non_trainable_variables]
-                self._keep = self._compiled(lambda: list(map(_value, self._state)))
+                self._keep = self._compiled(lambda: list(map(values.read, self._state)))
 
     def layer_name(self, layer: Any) -> str:
         """As in the tables. The model goes by its own name."""
@@ -127,9 +127,11 @@ class Probes:
             sample.seconds[ACTIVATIONS] = 1.0  # So that it is rarely due.
         return sample
 
-    def after_step(self, sample: Sample) -> None:
-        """Compare the weights with what they were."""
-        if sample.before is not None:
+    def after_step(self, sample: Sample, alone: bool) -> None:
+        """Compare the weights with what they were, if one step `alone` has changed them."""
+        if sample.before is not None and not alone:
+            sample.update_norms, sample.before = np.full(len(self.parameters), math.nan), None
+        elif sample.before is not None:
             start = perf_counter()
             sample.update_norms, sample.before = values.as_numpy(self._after(sample.before)), None
             sample.seconds[PARAMETERS] += perf_counter() - start
@@ -160,9 +162,7 @@ class Probes:
             held = {id(v) for core in cores for v in internals.optimized_variables(core)} or held
         flags = [[id(variable) in ids for variable in self.parameters] for ids in (trainable, held)]
         weights = np.where(np.isnan(sample.weight_norms), math.inf, sample.weight_norms)
-        columns = [gradients, weights, ratios, *flags]
-        unmeasured = [np.full(len(weights), math.nan)] * (len(self.layout.columns) - len(columns))
-        yield self.layout, np.column_stack(columns + unmeasured)
+        yield self.layout, np.column_stack([gradients, weights, ratios, *flags])
 
     def _walk(self, layer: Any) -> Iterator[Any]:
         yield layer
@@ -188,7 +188,7 @@ class Probes:
 
     def _flat(self) -> list[Any]:
         ops = keras.ops
-        return [ops.reshape(ops.cast(_value(v), "float32"), (-1,)) for v in self.parameters]
+        return [ops.reshape(ops.cast(values.read(v), "float32"), (-1,)) for v in self.parameters]
 
     def _thinned(self, weights: list[Any]) -> list[Any]:
         return [w[:: int(stride)] for w, stride in zip(weights, self._strides, strict=True)]
@@ -198,11 +198,6 @@ class Probes:
             return sys.modules["torch"].stack([tensor.dot(tensor) for tensor in tensors]).sqrt()
         tf = sys.modules["tensorflow"]
         return tf.sqrt(2 * tf.stack([tf.nn.l2_loss(tensor) for tensor in tensors]))
-
-
-def _value(variable: Any) -> Any:
-    inner = variable.value if isinstance(variable, keras.Variable) else variable
-    return inner if values.is_torch(inner) else inner.read_value()
 
 
 def _stride(shape: Any) -> int:

@@ -5,18 +5,15 @@ It is a function of its own, so it shares no operation and no random state with 
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import numpy as np
 
-from smdebug_lite.tensorflow import effects, values
+from smdebug_lite.tensorflow import effects, tracing, values
 from smdebug_lite.tensorflow.watching.readings import is_dense
 from smdebug_lite.tensorflow.watching.spying import Spy, Update
 from smdebug_lite.tensorflow.watching.stepping import WatchedStep
@@ -65,7 +62,7 @@ class SideRun:
         self._watched, self._layers, self._observe = watched, layers, observe
         self._specs = tf.nest.map_structure(self._spec, self._as_tensors(batch))
         function = tf.function(self._run, autograph=False, jit_compile=jit_compile)
-        with _random_state_kept():
+        with tracing.drawing_aside():
             self._function = function.get_concrete_function(self._specs)
         graph = self._function.graph
         if not effects.changes_only_variables(graph, draws=True):
@@ -78,16 +75,16 @@ class SideRun:
 
     def run(self, batch: Any, state: list[tuple[Any, Any]] | None = None) -> Any:
         """Run it, with these values in these variables meanwhile."""
-        given = [(backend_variable(variable), value) for variable, value in state or ()]
+        given = state or []
         touched = [*self._written, *(variable for variable, _ in given)]
-        before = [variable.value() for variable in touched]
+        before = list(map(values.read, touched))
         try:
             for variable, value in given:
-                variable.assign(value, read_value=False)
+                values.write(variable, value)
             return self._function(self._as_tensors(batch))
         finally:
             for variable, value in zip(touched, before, strict=True):
-                variable.assign(value, read_value=False)
+                values.write(variable, value)
 
     def _run(self, batch: Any) -> Any:
         watched, trace = self._watched, Trace(values.traced_graph(), batch)
@@ -113,11 +110,6 @@ class SideRun:
         return None if leaf is None else self._tf.type_spec_from_value(leaf)
 
 
-def backend_variable(variable: Any) -> Any:
-    """TensorFlow's variable within one of Keras, whose `value` may be a cast."""
-    return variable.value if isinstance(variable, keras.Variable) else variable
-
-
 def _noting(layer: Any, original: Any, trace: Trace) -> Any:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -131,14 +123,3 @@ def _noting(layer: Any, original: Any, trace: Trace) -> Any:
         return outputs
 
     return call
-
-
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """A step's Python may draw numbers as it is traced."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.tensorflow import functions, optimizers, values
-from smdebug_lite.tensorflow.functions import StepFunctions, Tap, TensorFlowStepFunctions
+from smdebug_lite.tensorflow import optimizers, values
+from smdebug_lite.tensorflow.functions import StepFunctions, Tap
+from smdebug_lite.tensorflow.graph_functions import TensorFlowStepFunctions, for_model
 from smdebug_lite.tensorflow.watching.inside import Inside
 from smdebug_lite.tensorflow.watching.outside import Outside
 
@@ -49,9 +50,9 @@ class WatchedStep:
         self.probes: Any = None  # Those of the sampled steps, which live and die with this.
         self._arguments, self._faults = (model, verb, original, tap, faults), faults
         self.on_torch = not values.is_keras_2(model) and keras.backend.backend() == "torch"
-        self.replicated = not self.on_torch and model.distribute_strategy.num_replicas_in_sync > 1
+        replicated = not self.on_torch and model.distribute_strategy.num_replicas_in_sync > 1
         # Keras 3 on TensorFlow with one replica, where a step takes a batch that we hand it.
-        self.takes_batches = not (self.on_torch or values.is_keras_2(model) or self.replicated)
+        self.takes_batches = not (self.on_torch or values.is_keras_2(model) or replicated)
         self.functions: StepFunctions
         if not self.takes_batches:
             self._stay_outside(
@@ -81,8 +82,8 @@ class WatchedStep:
             self._stay_outside(None)
 
     def _stay_outside(self, notice: str | None) -> None:
-        self.functions = functions.for_model(*self._arguments)
+        self.functions = for_model(*self._arguments)
         self.inside = None
-        self.outside = Outside(self.model, self.functions.verb, self.find_optimizers)
+        self.outside = Outside(self.functions, self.find_optimizers())
         if notice and self.trains:
             self._faults.notice("outside", notice)

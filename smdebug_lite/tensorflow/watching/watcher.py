@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 from smdebug_lite.capture.flight.watching import Watching
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import values
-from smdebug_lite.tensorflow.executions import Piece
+from smdebug_lite.tensorflow.executions import Execution, Piece
 from smdebug_lite.tensorflow.functions import StepFunctions
 from smdebug_lite.tensorflow.keras import KerasHook, Logs
 from smdebug_lite.tensorflow.watching import attaching
@@ -49,6 +50,19 @@ class KerasWatcher(Watching, KerasHook):
         if self._measuring and not self._in_epoch:
             self._measuring.clock.rest()
 
+    def close(self) -> None:
+        self._recall_phase(getattr(sys, "last_value", None))
+        super().close()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._recall_phase(exception[1])
+        super().__exit__(*exception)
+
+    def _recall_phase(self, error: BaseException | None) -> None:
+        """Only now is it known that the script did not catch the error."""
+        if self._flight and id(error) == self._failed_in[0]:
+            self._flight.phase = self._failed_in[1]
+
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:
         self._measuring: Measuring | None = None
         self._watched: WatchedStep | None = None
@@ -56,9 +70,13 @@ class KerasWatcher(Watching, KerasHook):
         self._holders: weakref.WeakSet[Any] = weakref.WeakSet()
         self._key = f"smdebug_lite_{id(self)}"
         self._joined, self._joined_by, self._was_ready = 0, 0, False
+        self._failed_in = 0, ""  # The exception that last ended a call, and the phase then.
         super()._start(resume, max_buffer_bytes)
         if self._flight:
             self._measuring = Measuring(self._flight, self._open_current, self._faults)
+
+    def _begin_idle_step(self) -> Any:
+        return self._begin_step()  # The listener hears of every step.
 
     def _can_join(self) -> bool:
         """False on a thread that evaluates while another trains."""
@@ -75,6 +93,7 @@ class KerasWatcher(Watching, KerasHook):
         except BaseException as error:
             if self._flight:
                 self._flight.note_error(error)
+                self._failed_in = id(error), self._flight.phase
             raise
         finally:
             self._joined -= 1
@@ -106,7 +125,7 @@ class KerasWatcher(Watching, KerasHook):
         if watched is None or measuring is None or at is None or not self._armed:
             return super()._call(data)
         try:
-            data = measuring.fetch(watched, data)
+            data = measuring.fetch(watched, at.mode_step, data)
         except BaseException:
             self._end_batches()
             raise
@@ -148,15 +167,21 @@ class KerasWatcher(Watching, KerasHook):
             self._faults.report("steps without vitals", "Cannot measure a step", error)
 
     def _run(self, running: StepFunctions, piece: Piece) -> Any:
+        if self._measuring:
+            self._measuring.ran_alone = True
+        with self._sampling(running, piece):
+            return super()._run(running, piece)
+
+    def _run_whole(self, running: StepFunctions, execution: Execution) -> Any:
+        with self._sampling(running, None):
+            return super()._run_whole(running, execution)
+
+    def _sampling(self, running: StepFunctions, piece: Piece | None) -> Any:
         watched, measuring = self._watched, self._measuring
-        if watched is None or measuring is None:
-            return super()._run(running, piece)
-        measuring.ran_alone = True
-        if not measuring.samples:
-            return super()._run(running, piece)
+        if watched is None or measuring is None or not measuring.samples:
+            return contextlib.nullcontext()
         running.ready = self._was_ready
-        with measuring.sampling(watched, piece):
-            return super()._run(running, piece)
+        return measuring.sampling(watched, piece)
 
     def _detach(self) -> None:
         try:
