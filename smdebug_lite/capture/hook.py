@@ -325,8 +325,9 @@ class BaseHook(HookCollections):
 
     def _salvage(self) -> None:
         """End the run from another thread, while the training thread hangs."""
-        for part in filter(None, (self._recorder, self._profiler)):
-            part.close()
+        for part in (self._recorder, self._profiler):
+            if part:
+                part.close()
 
     def _disown(self) -> None:
         """In a forked child, which has none of our threads: leave the run to the parent."""
