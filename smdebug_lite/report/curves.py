@@ -124,14 +124,12 @@ class Curves:
             if seconds.any():
                 means = np.add.reduceat(seconds, starts, dtype=float) / counts
                 curves.append(Curve(name, own.steps[starts], means))
+        if all(curve.name == PHASES["other"] for curve in curves):
+            return None
         note = f"Means over {counts.max():,} steps." if counts.max() > 1 else ""
         if not self._reading.watched:
             note += ' Where the loader was not profiled, the wait for it counts as "other".'
-        return (
-            Chart("Time per step, by phase", curves, "seconds", "stack", note.strip())
-            if curves
-            else None
-        )
+        return Chart("Time per step, by phase", curves, "seconds", "stack", note.strip())
 
     def scalar(self, name: str | None) -> Chart | None:
         """A scalar by its name in the run."""

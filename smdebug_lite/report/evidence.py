@@ -12,7 +12,8 @@ from smdebug_lite.report.curves import Curves
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Chart, Column, Curve, HeatMap, Table
 from smdebug_lite.report.steps import PHASES
-from smdebug_lite.rules.diagnosis.chart import medians
+from smdebug_lite.rules.builtin.system import GPU
+from smdebug_lite.rules.diagnosis.chart import in_words, medians
 from smdebug_lite.rules.findings import Finding
 
 # The methods of `Evidence` that draw each rule's finding.
@@ -41,6 +42,7 @@ _DRAWINGS = {
     "Straggler": "workers phases",
     "ReplicaDrift": "replicas",
     "WorkerDied": "workers step_time",
+    "LoadBalancing": "gpus",
     "StepOutlier": "step_time",
     "MaxInitializationTime": "step_time",
 }
@@ -85,6 +87,16 @@ class Evidence:
     def _load(self, finding: Finding) -> Chart | None:
         return self._curves.load(finding.worker, finding.where)
 
+    def _gpus(self, finding: Finding) -> Chart | None:
+        timeline, node, curves = self._reading.timeline, finding.worker or "", []
+        for gpu in (finding.where, finding.evidence.get("other_gpu")):
+            if node in timeline.nodes() and gpu in timeline.devices(node, GPU):
+                times, use = timeline.readings(node, GPU, str(gpu))
+                curves.append(
+                    self._curves.measured(str(gpu), *self._reading.axis.of_times(times, use))
+                )
+        return Chart("GPU use", curves, "percent") if curves else None
+
     def _workers(self, finding: Finding) -> Table | None:
         table = timing.workers(self._reading)
         if table is None:
@@ -117,7 +129,9 @@ class Evidence:
         steps, shares = layers.by_layer(vitals, column)
         own = shares[:, vitals.layers.index(finding.where or "")]
         return Chart(
-            f"{title} in {finding.where}", [self._curves.measured("share", steps, own)], "share"
+            f"{title} in {in_words(finding.where or '')}",
+            [self._curves.measured("share", steps, own)],
+            "share",
         )
 
     def _replicas(self, finding: Finding) -> Chart | None:
@@ -144,8 +158,9 @@ class Evidence:
         usual = np.nan_to_num(medians(vitals[column][len(vitals) // 2 :][-256:]), posinf=np.inf)
         named = finding.evidence.get("parameters") or ()
         blamed = [n for n, name in enumerate(vitals.layers) if name in named][:4]
-        spread = np.linspace(0, len(usual) - 1, _LAYERS_LISTED - len(blamed)).round()
-        chosen = sorted({*blamed, *spread.astype(int).tolist()})
+        others = [n for n, name in enumerate(vitals.layers) if "bias" not in name] or [0]
+        spread = np.linspace(0, len(others) - 1, _LAYERS_LISTED - len(blamed)).round()
+        chosen = sorted({*blamed, *(others[int(place)] for place in spread)})
         top = max(usual[chosen].max(), 1e-30)
         rows = [(vitals.layers[n], float(usual[n] / top), float(usual[n])) for n in chosen]
         columns = [

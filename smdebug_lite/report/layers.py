@@ -115,9 +115,9 @@ def _distributions(reading: Reading) -> Distributions | None:
         rows = np.array(found, float)
         steps = reading.axis.of_global(rows[:, 0])
         tensors.append(Distribution(name, steps, rows[:, 2:], steps[rows[:, 1] == 0]))
-    # The first is shown at once: one that went bad, or else a layer's weights.
+    # The page opens on the first that went bad, or else a layer's weights.
     kinds = reading.saved.kinds
-    tensors.sort(key=lambda t: (not len(t.not_finite), kinds[t.name] != saved.WEIGHTS))
+    tensors.sort(key=lambda t: (min(t.not_finite, default=np.inf), kinds[t.name] != saved.WEIGHTS))
     many = len(tensors) >= saved.MAX_DISTRIBUTIONS
     note = f"Of the first {saved.MAX_DISTRIBUTIONS:,} tensors." if many else ""
     return Distributions(tensors, note) if tensors else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from smdebug_lite.report.curves import TO_PROFILE, Curves
+from smdebug_lite.report.curves import TO_WATCH, Curves
 from smdebug_lite.report.operators import python_functions
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Column, Missing, Section, Table
@@ -29,9 +29,10 @@ _SPAN_COLUMNS = [
 
 def section(reading: Reading, curves: Curves) -> Section:
     """All of them."""
+    phases = curves.phases()
     blocks = [
-        curves.phases() or Missing("Time per step, by phase", TO_PROFILE),
-        phase_table(reading.steps_of()),
+        phases or Missing("Time per step, by phase", TO_WATCH),
+        phases and _phase_table(reading.steps_of()),
         workers(reading),
         _loader(reading),
         _own_spans(reading),
@@ -42,7 +43,7 @@ def section(reading: Reading, curves: Curves) -> Section:
     return Section("time", "Where the time goes", about, [b for b in blocks if b])
 
 
-def phase_table(own: Steps | None) -> Table | None:
+def _phase_table(own: Steps | None) -> Table | None:
     """One worker's time in each phase."""
     if own is None or not (whole := sum((seconds := own.phase_seconds()).values())) > 0:
         return None

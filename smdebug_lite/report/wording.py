@@ -36,7 +36,7 @@ def size(value: float) -> str:
 
 def percent(value: float) -> str:
     """A number out of 100."""
-    return f"{value:.0f}%" if abs(value) >= 10 or not value else f"{value:.1f}%"
+    return f"{value:.0f}%" if abs(value) >= 9.95 or not value else f"{value:.1f}%"
 
 
 def moment(time_s: float) -> str:

@@ -28,19 +28,12 @@ from smdebug_lite.trials import create_trial
 from tests.diagnosis.runs import Run, falling
 from tests.report.pages import SECRETS, blocks, everything_in, points, rows
 from tests.rules.samples import START_US, sampled
+from tests.scripts import ROOT
 from tests.trials.runs import Worker, flip
 
 pytestmark = pytest.mark.xdist_group("report")
 
-SMDEBUG_RUNS = [
-    "keras_fit",
-    "keras_fit_plain",
-    "keras_profiler",
-    "pytorch_profiler",
-    "pytorch_reductions",
-    "pytorch_save_all",
-    "session_hook",
-]
+SMDEBUG_RUNS = sorted(p.name.partition(".")[0] for p in ROOT.glob("tests/data/*.tar.gz"))
 
 
 def test_the_verdict_is_that_of_check(diverged):
@@ -247,3 +240,15 @@ def test_a_long_run_of_a_deep_model_fits_in_a_mail(tmp_path):
     long_run.write_watched(run := str(tmp_path / "run"))
     assert Report(run).save(tmp_path / "a.html").stat().st_size < 10e6
     assert long_run.shows_the_spike(run)
+
+
+@pytest.mark.parametrize("odd", [None, "<b>", [1], {"a": None}, -1, 10**400, math.nan])
+def test_odd_values_in_a_strangers_notes_do_not_stop_the_page(tmp_path, odd):
+    Run(tmp_path).train(falling(30)).incident("crash", 3).worker.close()
+    for pattern, keys in (
+        ("attempts/*.json", ("start_us", "end_us", "faults", "versions", "number")),
+        ("incidents/*.json", ("message", "where", "phase", "saved")),
+    ):
+        file = next(tmp_path.glob(pattern))
+        file.write_text(json.dumps(json.loads(file.read_text()) | dict.fromkeys(keys, odd)))
+    assert "<b>" not in Report(tmp_path).html().partition("<h1>")[2].partition("<section")[0]

@@ -1,6 +1,6 @@
 // Charts of curves. Legends and tips are the page's own elements, so names never reach plotly.
 
-const DASHES = [["solid", "solid"], ["5px,3px", "dashed"], ["2px,2px", "dotted"], ["9px,3px,2px,3px", "double"], ["12px,4px", "dashed"]];
+const DASHES = [[], [5, 3], [2, 2], [9, 3, 2, 3], [14, 4]];
 const PATTERNS = ["/", "", "\\", ".", "|", "", "-", "x"];
 const ODD = [
   { sign: "✕", symbol: "x-thin", y: 0.95, name: "NaN", is: Number.isNaN },
@@ -45,6 +45,12 @@ class Figure {
   async render(traces, own) {
     const [from, to] = this.range;
     const marks = own.xaxis?.type ? [] : this.page.marks.filter(({ at }) => from <= at && at <= to);
+    // Findings that are too close for a label each share one.
+    const labels = [];
+    for (const { at, number } of [...marks].sort((a, b) => a.at - b.at)) {
+      if ((at - labels.at(-1)?.at) / (to - from) < 16 / this.innerWidth) labels.at(-1).text += `, ${number}`;
+      else labels.push({ at, text: `${number}` });
+    }
     const axis = { gridcolor: colour("grid"), zeroline: false, automargin: false };
     const axisName = {
       text: this.page.axis.split(" ").at(-1), showarrow: false, xref: "paper", x: 0, xanchor: "right", xshift: -12,
@@ -72,8 +78,8 @@ class Figure {
         type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1,
         line: { color: colour("bad"), width: 1, dash: "3px,3px" },
       })),
-      annotations: marks.map(({ at, number }) => ({
-        x: at, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, text: `<b>${number}</b>`, width: 12,
+      annotations: labels.map(({ at, text }) => ({
+        x: at, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, text: `<b>${text}</b>`, width: 6 + 6 * text.length,
         borderpad: 0, bgcolor: colour("bad"), font: { color: colour("on-sign"), size: 10 },
       })).concat(own.xaxis ? [] : axisName),
     };
@@ -154,12 +160,9 @@ class Lines extends Figure {
     const traces = curves.map(({ name, steps, values }, number) => {
       const view = this.inView(steps);
       const y = Array.from(values.subarray(...view), finiteOrNull);
-      const line = { color: colour(`curve-${number}`), width: y.length > 600 ? 1 : 1.6, dash: DASHES[number][0] };
-      if (curves.length > 1 || !PLAIN_NAMES.includes(name)) {
-        const key = element("i", "stroke");
-        Object.assign(key.style, { color: line.color, borderTopStyle: DASHES[number][1] });
-        this.addToLegend(name, key);
-      }
+      const dash = DASHES[number].map((length) => `${length}px`).join() || "solid";
+      const line = { color: colour(`curve-${number}`), width: y.length > 600 ? 1 : 1.6, dash };
+      if (curves.length > 1 || !PLAIN_NAMES.includes(name)) this.addToLegend(name, stroke(line.color, DASHES[number]));
       // A value between two gaps makes no line.
       const size = y.map((_, i) => (y.length <= 40 || ((y[i - 1] ?? y[i + 1] ?? null) === null) ? 5 : 0));
       const dots = size.some((own, i) => own && y[i] !== null);
@@ -212,6 +215,15 @@ class Lines extends Figure {
 
 // A lone curve with one of these names is explained by its chart's title.
 const PLAIN_NAMES = ["training", "learning rate", "all gradients", "step", "share"];
+
+// A piece of a line for a legend.
+function stroke(color, dashes = []) {
+  let end = 0;
+  const stops = dashes.map((length, i) => `${i % 2 ? "transparent" : color} ${end}px ${(end += length)}px`);
+  const key = element("i", "stroke");
+  key.style.background = stops.length ? `repeating-linear-gradient(90deg, ${stops})` : color;
+  return key;
+}
 
 function linearAxis([low, high], unit, most = 5.8) {
   const decade = 10 ** Math.floor(Math.log10((high - low) / 5));

@@ -86,7 +86,7 @@ class HeatMaps extends Figure {
     this.rowHeight = Math.min(Math.max(520 / rows.length, 4), 24);
     this.plot.style.height = `${Math.max(rows.length, 1) * this.rowHeight + this.margin.t + this.margin.b}px`;
     const longest = Math.min(extremes([layers.map((name) => name.length)])[1], this.plot.clientWidth / 24, 44) | 0;
-    this.margin.l = Math.max(longest * 6.7 + 12, MARGIN.l);
+    this.margin.l = Math.max(longest * 7 + 12, MARGIN.l);
     const tickvals = rows.map((_, i) => i).filter((i) => i % Math.ceil(14 / this.rowHeight) === 0);
     const ticktext = tickvals.map((i) => asLabel(shortened(rows[i].name, longest)));
     const tickfont = { family: colour("mono"), size: 11 };
@@ -190,7 +190,7 @@ class Distributions extends Figure {
       return [{ ...edge, y: of(low) }, { ...edge, y: of(high), fill: "tonexty", fillcolor }];
     });
     traces.push({ x, y: of(3), mode: "lines", line: { color: colour("text"), width: 1.5 } });
-    this.addToLegend("median", Object.assign(element("i", "stroke"), { style: "color: var(--text)" }));
+    this.addToLegend("median", stroke(colour("text")));
     traces.push(...this.oddTrace(ODD[0], spoiled, "NaN or infinite"));
     return this.render(traces, { yaxis: { tickformat: ".3~g", type: "linear" } });
   }
