@@ -36,7 +36,7 @@ def section(reading: Reading) -> Section:
         blocks.append(Missing("Time spent on recording", TO_WATCH))
     about = "Some data is missing: see below." if lost else "Nothing was dropped."
     if not lost and not reading.source.attempts():
-        about = "smdebug does not note what it dropped."
+        about = "This run does not note what was dropped."
     return Section("recording", "The recording", about, [block for block in blocks if block])
 
 
