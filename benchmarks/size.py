@@ -11,6 +11,8 @@ import numpy as np
 from benchmarks.harness import Remote, Settings, interleave, ratio, report
 
 OURS = "smdebug_lite"
+# smdebug's time to open a run grows with the square of its steps. Past this, a ratio is a floor.
+PATIENCE_SECONDS = 25
 
 
 def _afresh(function: str, *args: Any, python: str = sys.executable) -> Any:
@@ -40,15 +42,16 @@ def many_steps(settings: Settings) -> None:
     """10,000 and 100,000 saved steps of 10 small tensors. smdebug opens the same files."""
     for steps in (10_000, 100_000):
         folder = _measure(settings, steps, 10)
-    if python := settings.smdebug_python:
-        turns = {
-            OURS: partial(_afresh, "opening", OURS, folder, steps),
-            "smdebug": partial(_afresh, "opening", "smdebug", folder, steps, python=python),
-        }
-        rows = interleave(turns, settings.rounds(2), warm_up=0)
-        _show("smdebug: opening", np.median(rows["smdebug"], axis=0))
-        gain = ratio(rows["smdebug"], rows[OURS])
-        report("smdebug's against ours", gain.show(digits=1), gain.at_least(10))
+        if python := settings.smdebug_python:
+            theirs = "smdebug", folder, steps, PATIENCE_SECONDS
+            turns = {
+                OURS: partial(_afresh, "opening", OURS, folder, steps),
+                "smdebug": partial(_afresh, "opening", *theirs, python=python),
+            }
+            rows = interleave(turns, settings.rounds(2), warm_up=0)
+            gain, seconds = ratio(rows["smdebug"], rows[OURS]), np.median(rows["smdebug"][:, 0])
+            outcome = "given up after" if seconds >= PATIENCE_SECONDS else "opens in"
+            report(f"smdebug: {outcome} {seconds:.1f} s", gain.show(digits=1), gain.at_least(10))
 
 
 def many_tensors(settings: Settings) -> None:

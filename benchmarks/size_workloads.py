@@ -6,8 +6,10 @@ MiB the process' peak of memory has risen by.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import resource
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -47,12 +49,16 @@ def record(
     return _measured(work)
 
 
-def opening(library: str, folder: str, steps: int) -> tuple[float, float]:
-    """Open a run and list its steps."""
+def opening(library: str, folder: str, steps: int, limit: float = 0) -> tuple[float, float]:
+    """Open a run and list its steps, or give up after `limit` seconds."""
     create_trial = importlib.import_module(f"{library}.trials").create_trial
 
     def work() -> None:
-        assert len(create_trial(folder).steps()) == steps
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, limit)
+        with contextlib.suppress(KeyboardInterrupt):
+            assert len(create_trial(folder).steps()) == steps
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
     return _measured(work)
 
