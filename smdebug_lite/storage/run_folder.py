@@ -151,7 +151,9 @@ def _lead(
         is_peer = not alone and other.worker != attempt.worker and launch.includes(other)
         if not is_peer and other.is_running():
             raise _in_use(store, other.pid)
-    used = bool(names) or any(map(store.exists, _SIGNS_OF_USE))
+    # Among several workers, an empty folder of attempts may be one that a peer has just made.
+    signs = _SIGNS_OF_USE + (layout.ATTEMPTS,) * alone
+    used = bool(names) or any(map(store.exists, signs))
     if used and not (resume or launch.restarts(attempts, store.exists(layout.END_MARKER))):
         raise FolderTaken(
             f"out_dir {store.name} already holds a run, which is never overwritten. Choose a new "
