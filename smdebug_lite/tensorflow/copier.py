@@ -72,7 +72,8 @@ def _copy_entries(entries: Entries, keep: Keep) -> Copy:
 
     def load() -> np.ndarray:
         dense = np.zeros(shape, items.dtype)
-        np.add.at(dense, tuple(indices.T) if indices.ndim > 1 else indices, items)
+        with np.errstate(all="ignore"):
+            np.add.at(dense, tuple(indices.T) if indices.ndim > 1 else indices, items)
         return dense
 
     return "", shape, Deferred(load, nbytes=indices.nbytes + items.nbytes)

@@ -70,13 +70,18 @@ def join(name: str, collection: Any, parts: list[Any]) -> Iterator[tuple[str, An
     parts = [Entries(*map(values.as_numpy, p)) if sparse else values.as_numpy(p) for p in parts]
     shapes = [tuple(part.shape) for part in parts]
     if collection == Keys.GRADIENTS or (collection == Keys.LOSSES and not any(shapes)):
-        yield name, _of_entries(parts, stacked=False) if sparse else sum(parts[1:], parts[0])
+        yield name, _of_entries(parts, stacked=False) if sparse else _sum(parts)
     elif not any(shapes):
         yield name, np.stack(parts)
     elif len({shape[1:] for shape in shapes}) == 1:
         yield name, _of_entries(parts, stacked=True) if sparse else np.concatenate(parts)
     else:  # Each replica has padded its batch to another length.
         yield from ((f"{name}/replica_{number}", part) for number, part in enumerate(parts))
+
+
+def _sum(parts: list[np.ndarray]) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return sum(parts[1:], parts[0])
 
 
 def _of_entries(parts: list[Entries], stacked: bool) -> Entries:

@@ -58,9 +58,9 @@ class Rehearsal:
         if not found[1:]:
             return found[0]
         return {
-            (name, key[1]): value
-            for key in found[0]
-            for name, value in joining.join(*key, [of_replica[key] for of_replica in found])
+            (label, kind): value
+            for name, kind in found[0]
+            for label, value in joining.join(name, kind, [part[name, kind] for part in found])
         }
 
     def _on_each_replica(self, batch: Any) -> tuple[Caught, ...]:

@@ -122,7 +122,7 @@ def test_a_callback_that_evaluates_with_the_hook_in_mid_epoch(tmp_path):
     assert trial.tensor("loss").value(5, TRAIN) == history.history["loss"]
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 4])
+@pytest.mark.parametrize("steps_per_execution", [pytest.param(1, marks=pytest.mark.long), 4])
 def test_two_hooks_in_one_fit(tmp_path, warned, steps_per_execution):
     first, second = make_hook(tmp_path / "a", interval=2), make_hook(tmp_path / "b", interval=3)
     fit(compiled(steps_per_execution=steps_per_execution), first, others=[second])

@@ -249,7 +249,7 @@ def test_several_inputs_and_outputs_a_shared_layer_and_sparse_gradients(tmp_path
     assert warned == []
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 2])
+@pytest.mark.parametrize("steps_per_execution", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_strings_tables_ragged_and_sparse_inputs(tmp_path, warned, steps_per_execution):
     class Odd(keras.Model):
         def __init__(self):

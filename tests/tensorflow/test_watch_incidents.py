@@ -61,7 +61,9 @@ def only_incident(folder, model, data, **options):
     return incident, {n[8:]: trial.tensor(n).value(incident.saved_at) for n in incident.saved}
 
 
-@pytest.mark.parametrize("options", [{}, {"steps_per_execution": 3}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"steps_per_execution": 3}, marks=pytest.mark.long)]
+)
 def test_a_forward_nan_is_reproduced_from_the_files(tmp_path, options):
     model, bare = (toys.compiled(stack(Logarithm), **options) for _ in range(2))
     data = with_row([1e4, -1e4, 1e4, 1e4, -1e4])
@@ -104,7 +106,7 @@ def test_the_loss_function_is_blamed_and_a_mask_is_not(tmp_path):
     assert (incident.step, incident.phase, incident.where) == (BAD_STEP, "loss", "loss function")
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_spoiled_weights_are_laid_to_the_update(tmp_path, jit_compile):
     model = toys.compiled(optimizer=Overflowing(), jit_compile=jit_compile)
     incident, _ = only_incident(tmp_path, model, toys.data())

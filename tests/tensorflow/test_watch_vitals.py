@@ -95,9 +95,9 @@ def test_gradients_are_measured_on_due_steps_alone(tmp_path, monkeypatch):
 
 def test_it_joins_a_callback_list_of_the_users_own(tmp_path, k):
     model = toys.compiled(toys.sequential, k)
-    watcher, callbacks = watch(model, tmp_path), k.callbacks.CallbackList([], model=model)
+    watcher, callbacks = watch(model, tmp_path), k.callbacks.CallbackList([], True, model=model)
     model.fit(*toys.data(), batch_size=12, callbacks=callbacks)
-    assert (len(toys.read(watcher).vitals()), callbacks.callbacks) == (2, [])
+    assert len(toys.read(watcher).vitals()) == 2 and watcher not in callbacks.callbacks
 
 
 def test_an_embedding_and_a_recurrent_layer(tmp_path):
