@@ -40,6 +40,7 @@ _STEPS, _EVERY, _LAYERS, _SAVED_STEPS = 1000, 32, 24, 4
 _START_US = 1_700_000_000_000_000
 _SLOW_RANK = 5
 _RANKS, _RANKS_PER_HOST = 1024, 8
+_OF_EACH_RANK = (layout.ATTEMPTS, layout.SUMMARY, "framework", "vitals")
 
 
 def write_job(folder: str, workers: int) -> None:
@@ -128,8 +129,10 @@ def files_per_rank(settings: Settings) -> None:
     files: Counter[tuple[str, str]] = Counter()
     sizes: Counter[tuple[str, str]] = Counter()
     for path in filter(Path.is_file, Path(settings.folder).rglob("*")):
-        part, *rest = path.relative_to(settings.folder).parts
-        per = "host" if part == "system" else "rank" if rest and part != "tensorboard" else "job"
+        part = path.relative_to(settings.folder).parts[0]
+        if path.name == layout.END_MARKER:
+            part = "end markers"
+        per = "host" if part == "system" else "rank" if part in _OF_EACH_RANK else "job"
         files[per, part] += 1
         sizes[per, part] += path.stat().st_size
     times = {"rank": _RANKS / 2, "host": _RANKS / _RANKS_PER_HOST, "job": 1}
