@@ -155,7 +155,8 @@ def _run(job, strategy, folder, rank):
     def after_step(batch=None, logs=None):
         if job.stops:
             time.sleep(0.05)
-            if rank and not (folder / "run/stop_request.json").exists():
+            is_last = rank or "TF_CONFIG" not in os.environ
+            if is_last and not (folder / "run/stop_request.json").exists():
                 request_stop(LocalStore(str(folder / "run")), "Enough.")
 
     if job.by == "watch":
