@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable
 
+from smdebug_lite.core.typed import from_fields
 from smdebug_lite.core.vitals import Incident
 from smdebug_lite.storage.store import LocalStore, Store
 
@@ -31,10 +32,7 @@ def read_incidents(store: Store, on_damage: Callable[[str, str], None]) -> list[
     incidents = []
     for name in filter(_NAME.fullmatch, store.list(FOLDER)):
         try:
-            content = json.loads(store.read(f"{FOLDER}/{name}"))
-            incident = Incident(**{f.name: content[f.name] for f in dataclasses.fields(Incident)})
-            incident.step, incident.evidence = int(incident.step), dict(incident.evidence)
-            incidents.append(incident)
-        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+            incidents.append(from_fields(Incident, json.loads(store.read(f"{FOLDER}/{name}"))))
+        except (OSError, ValueError, TypeError, RecursionError) as error:
             on_damage(f"{FOLDER}/{name}", f"it is not an incident ({error!r:.80})")
     return incidents
