@@ -1,4 +1,5 @@
 import copy
+import warnings
 import pickle
 from collections import OrderedDict
 from types import SimpleNamespace
@@ -187,7 +188,8 @@ def test_steps_follow_the_optimizer_where_calls_are_unseen(hooked, finish, graph
     losses = train(twin, sgd(twin), 5)
     expected = states_without_hook(copy.deepcopy(model), 5)
     if how == "TorchScript":
-        with pytest.warns((DeprecationWarning, FutureWarning)):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Recent releases deprecate it.
             model = torch.jit.script(model)
     hook = hooked(model, every=2, include_collections=PARAMETERS)
     hook.register_loss(criterion)

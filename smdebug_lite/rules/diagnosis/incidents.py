@@ -17,6 +17,7 @@ _NON_FINITE_ADVICE = {
     "optimizer": "Check the optimizer's eps and learning rate, and keep its state in float32.",
     "communication": "It began on a rank that is not recorded here. Watch every rank.",
 }
+_OVERFLOW_ADVICE = "Subtract the maximum first, as softmax and logsumexp do, or clamp its input."
 _UNKNOWN_ADVICE = "Check the weights that were loaded, and any code that writes to them."
 
 
@@ -24,8 +25,9 @@ def saved_note(incident: Incident) -> str:
     """A sentence, with a space before it, on what was captured; or nothing."""
     if not incident.saved:
         return ""
-    what = "The batch was" if incident.batch_saved else "Tensors, but not the batch, were"
-    return f" {what} saved: see trial.incidents()."
+    if incident.batch_saved:
+        return " The batch was saved as capture/batch/*."
+    return " Tensors, but not the batch, were saved as capture/*."
 
 
 def finding_of(chart: Chart, rule: str, incident: Incident, advice: str, more: str = "") -> Finding:
@@ -56,6 +58,8 @@ def _non_finite_origin(first: Chart) -> Finding | None:
     elif len(workers.latest) > 1 and not is_passed_on(incident):
         more = f" It began on {chart.worker}."
     advice = _NON_FINITE_ADVICE.get(incident.phase or "", _UNKNOWN_ADVICE)
+    if str(incident.evidence.get("operation")).lower() in ("exp", "exp_"):
+        advice = _OVERFLOW_ADVICE
     finding = finding_of(chart, "NonFiniteOrigin", incident, advice, more)
     if not reached:
         return finding
