@@ -23,8 +23,9 @@ from smdebug_lite.rules.live import LiveRules
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.places import Places
 from smdebug_lite.storage.stop_request import request_stop
-from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.store import LocalStore, is_remote
 from smdebug_lite.trials import Trial, create_trial
+from smdebug_lite.trials.run import REMOTE_LOOK_SECONDS
 
 _POLL_SECONDS = 0.1
 _REPEAT_REQUEST_SECONDS = 1.0
@@ -98,13 +99,15 @@ class LocalJob:
     def trial(self) -> Trial:
         """The run, which follows the job. This waits for the script to make its hook."""
         while self._trial is None:
-            running = self.returncode is None
+            remote = is_remote(self.out_dir)
+            # The upload of a job that was killed goes on after it.
+            running = not self._done.is_set() if remote else self.returncode is None
             try:
                 self._trial = create_trial(self.out_dir)
             except FileNotFoundError:
                 if not running:
                     raise SMDebugRuntimeError(self._nothing_recorded()) from None
-                time.sleep(_POLL_SECONDS)
+                time.sleep(REMOTE_LOOK_SECONDS if remote else _POLL_SECONDS)
         return self._trial
 
     def rule_job_summary(self) -> list[dict[str, str]]:

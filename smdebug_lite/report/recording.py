@@ -88,7 +88,7 @@ def _disk_bytes(folder: str, depth: int = 8) -> int:
 
 def _lost(reading: Reading) -> Table | None:
     rows: list[tuple[str, int | None]] = sorted(reading.trial.faults().items())
-    damaged = len(reading.source.run._damaged) + len(reading.damaged)
+    damaged = len(reading.source.run.damaged) + len(reading.damaged)
     rows += [("damaged files, which this page leaves out", damaged)] * bool(damaged)
     for part, what in ((reading.timeline, "profiler's output"), (reading.saved, "saved tensors")):
         if part.finding and part.finding.status is Status.ERROR:
@@ -100,13 +100,7 @@ def _lost(reading: Reading) -> Table | None:
 def _incidents(reading: Reading) -> Table | None:
     """Their evidence and what they captured stay out: those may hold the user's data."""
     rows = [
-        (
-            i.step,
-            str(i.message),
-            str(i.where or i.phase or ""),
-            str(i.worker),
-            "yes" if i.saved else "no",
-        )
+        (i.step, i.message, i.where or i.phase or "", i.worker, "yes" if i.saved else "no")
         for i in reading.trial.incidents()[:_MAX_ROWS]
     ]
     columns = [Column("Step", "count"), Column("What happened"), Column("Where", "name")]

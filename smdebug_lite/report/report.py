@@ -9,7 +9,9 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
+from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugValueError
 from smdebug_lite.report.building import build_page
 from smdebug_lite.report.reading import Reading
@@ -17,9 +19,12 @@ from smdebug_lite.report.rendering import render, require_extra
 from smdebug_lite.rules.engine import POLL_SECONDS, OnProgress
 from smdebug_lite.rules.findings import Finding
 from smdebug_lite.rules.source import Source
+from smdebug_lite.storage.s3.client import Unreachable
 from smdebug_lite.trials import Trial
+from smdebug_lite.trials.run import REMOTE_LOOK_SECONDS
 
 PathLike = str | os.PathLike[str]
+Result = TypeVar("Result")
 
 RELOAD_SECONDS = 10.0
 # A followed page is written at most this often, and in about a tenth of the time.
@@ -82,14 +87,15 @@ def follow(
     """
     require_extra()
     file, source = writable(path), _source(run, profiler_dir)
-    while not (source.run.job.workers or source.has_profiles()):
-        time.sleep(POLL_SECONDS)
+    pause = REMOTE_LOOK_SECONDS if source.store.remote else POLL_SECONDS
+    while not _patiently(lambda: source.run.job.workers or source.has_profiles()):
+        time.sleep(pause)
         source.refresh()
     report = None
     try:
         while True:
             began = time.monotonic()
-            report = Report(run, profiler_dir)
+            report = _patiently(lambda: Report(run, profiler_dir))
             _write(file, render(report._page, 0 if report._ended else RELOAD_SECONDS))
             on_write(report)
             if report._ended:
@@ -97,12 +103,19 @@ def follow(
             gc.collect()  # A run that was read refers to itself, and can hold much memory.
             now = time.monotonic()
             due = now + max(_LEAST_REST_SECONDS, _REST_FACTOR * (now - began))
-            while time.monotonic() < due and not source.run.job.has_ended(look_now=False):
-                time.sleep(POLL_SECONDS)
+            with contextlib.suppress(Unreachable):
+                while time.monotonic() < due and not source.run.job.has_ended(look_now=False):
+                    time.sleep(pause)
     except KeyboardInterrupt:
         if report is not None:
             report.save(file)  # So that it no longer claims to be current.
         raise
+
+
+def verdict_line(report: Report) -> str:
+    """The headline, with the step and the place of the issue that it names."""
+    place = " ".join(word for card in report._page.verdict.cards[:1] for word in card.place)
+    return f"{report.headline}: {place}" if place else report.headline
 
 
 def writable(path: PathLike) -> Path:
@@ -113,6 +126,19 @@ def writable(path: PathLike) -> Path:
     if not next(folder for folder in file.parents if folder.exists()).is_dir():
         raise SMDebugFileNotFoundError(f"{file} lies below a file. Choose another path.")
     return file
+
+
+def _patiently(read: Callable[[], Result]) -> Result:
+    """Waits out an outage of S3."""
+    warned = False
+    while True:
+        try:
+            return read()
+        except Unreachable as error:
+            if not warned:
+                logger.warning("%s Trying again.", error)
+            warned = True
+            time.sleep(REMOTE_LOOK_SECONDS)
 
 
 def _source(run: PathLike | Trial, profiler_dir: PathLike | None) -> Source:

@@ -28,6 +28,7 @@ from smdebug_lite.storage.store import Store, location, open_store
 from smdebug_lite.trials import Tensor, Trial
 from smdebug_lite.trials.finding import require_run
 from smdebug_lite.trials.steps import Names, Part
+from smdebug_lite.trials.trial import run_of
 
 # Where `launch` notes when it started the job.
 LAUNCH_FILE = "config/launch.json"
@@ -53,9 +54,7 @@ class StepReader(TensorReader):
     def end_step(self) -> None:
         """Let go of the step's values and files."""
         self._shared.clear()
-        self._kept.clear()
-        self._reads.clear()
-        self._kept_bytes = 0
+        self.forget_files()
 
 
 class Source:
@@ -77,7 +76,7 @@ class Source:
         self._unreachable = False
         self.trial = Trial(os.path.basename(self.path), self.store)
         self.trial.dynamic_refresh = False
-        self.run = self.trial._run
+        self.run = run_of(self.trial)
         self.ended = False
         self.reader = self.run.reader = StepReader(self.store)
         self._supervised = supervised

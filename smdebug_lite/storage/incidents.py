@@ -34,5 +34,5 @@ def read_incidents(store: Store, on_damage: Callable[[str, str], None]) -> list[
         try:
             incidents.append(from_fields(Incident, json.loads(store.read(f"{FOLDER}/{name}"))))
         except (OSError, ValueError, TypeError, RecursionError) as error:
-            on_damage(f"{FOLDER}/{name}", f"it is not an incident ({error!r:.80})")
+            on_damage(f"{FOLDER}/{name}", f"it is not an incident ({error!s:.80})")
     return incidents

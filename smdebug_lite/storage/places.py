@@ -22,7 +22,8 @@ class Places:
         """Where to write what belongs at a `store.location`."""
         if not is_remote(where):
             return where
-        hold = self._hold(where, resume)
+        around = (hold for hold in self._holds if f"{where}/".startswith(f"{hold.address}/"))
+        hold = next(around, None) or self._hold(where, resume)
         return hold.folder + where.removeprefix(hold.address).replace("/", os.sep)
 
     def store(self, where: str, resume: bool = False) -> LocalStore:
@@ -43,7 +44,7 @@ class Places:
         from smdebug_lite.storage.s3.hold import Hold
 
         for hold in self._holds:
-            if f"{address}/".startswith(f"{hold.address}/"):
+            if hold.address == address:
                 return hold
         self._holds.append(Hold(address, resume))
         return self._holds[-1]

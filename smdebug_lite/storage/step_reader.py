@@ -107,6 +107,11 @@ class TensorReader:
             pass
         raise DamagedRecord(f"its pieces do not add up to its shape {shape}")
 
+    def forget_files(self) -> None:
+        """Let go of the files that were kept whole."""
+        with _KEEPING:
+            self._kept, self._reads, self._kept_bytes = {}, {}, 0
+
     def _fetch(self, key: str, start: int, length: int) -> bytes | np.ndarray:
         try:
             if not 0 <= length <= SMALL_BYTES or start < 0:

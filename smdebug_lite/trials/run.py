@@ -52,9 +52,9 @@ class Run:
         self.reader = TensorReader(store)
         self.vitals = VitalsFollower(store, self._warn_of_damage)  # Reads only when asked.
         self.complete_up_to = -1  # No worker will write a global step up to this one any more.
+        self.damaged: dict[str, str] = {}  # The files met so far, each with a sentence.
         self._kept = kept
         self._reached: dict[str, int] = {}  # Each worker's last global step with an index file.
-        self._damaged: dict[str, str] = {}
         self._scalars: dict[str, dict[str, Series]] = {}
         # A finished run's, whose series are not read until one is asked for.
         self._unread: Summaries | None = None
@@ -161,8 +161,8 @@ class Run:
             if step >= 0 and step not in self._kept:
                 return StepUnavailable(step, mode, " At least not within this trial's range_steps.")
             for key in (layout.index_file(step, worker) for worker in self._reached):
-                if key in self._damaged:
-                    return StepUnavailable(step, mode, f" {self._damaged[key]}")
+                if key in self.damaged:
+                    return StepUnavailable(step, mode, f" {self.damaged[key]}")
         none = " It saved no step at all." if mode is ModeKeys.GLOBAL else " Nor any in that mode."
         return StepUnavailable(step, mode, nearest(step, self.table.ordered[mode]) or none)
 
@@ -179,7 +179,8 @@ class Run:
         self.job.refresh()
         finished = summaries if ended and summaries and summaries.whole else None
         # Listing a local folder costs little, and shows the steps that its owner has deleted.
-        files = finished.index_files() if finished and self.store.remote else None
+        unlisted = finished and self.store.remote and finished.begin_the_run()
+        files = finished.index_files() if finished and unlisted else None
         self._unlisted = finished.attempts if finished and files is not None else None
         if files is None:
             # An ended job may have been resumed since, and then any step may come.
@@ -252,9 +253,9 @@ class Run:
             logger.warning(message)
 
     def _warn_of_damage(self, key: str, why: str) -> None:
-        if key not in self._damaged:
-            self._damaged[key] = f"{self.store.path(key)} is damaged: {why.rstrip('.')}."
-            logger.warning(f"{self._damaged[key]} The rest of the run is read.")
+        if key not in self.damaged:
+            self.damaged[key] = f"{self.store.path(key)} is damaged: {why.rstrip('.')}."
+            logger.warning(f"{self.damaged[key]} The rest of the run is read.")
 
 
 def nearest(step: int, steps: list[int]) -> str:

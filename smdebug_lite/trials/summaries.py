@@ -9,6 +9,7 @@ from typing import Any
 from smdebug_lite.core.records import StepId
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import layout
+from smdebug_lite.storage.attempts import read_attempt
 from smdebug_lite.storage.index import StepIndex
 from smdebug_lite.storage.store import Store
 from smdebug_lite.storage.summary import Summary, parse_summary
@@ -18,13 +19,16 @@ from smdebug_lite.trials.steps import Part, StepTable
 # A row of a few bytes can claim any number of steps. So many are believed beyond the index files
 # that were seen.
 UNSEEN_STEPS = 1_000_000
+# Each summary has a limit of its own. Once they take this much together, index files are read.
+MAX_HELD_BYTES = 256 << 20
+_ROW_BYTES, _NAME_BYTES = 256, 64
 
 
 class Summaries:
     """A run's summaries, as they are when this is made."""
 
     def __init__(self, store: Store, on_damage: Callable[[str, str], None]) -> None:
-        self._on_damage = on_damage
+        self._store, self._on_damage = store, on_damage
         self._found: dict[str, tuple[int, str, Summary]] = {}
         named = {
             f"{layout.SUMMARY}/{name}": parsed
@@ -33,11 +37,16 @@ class Summaries:
         }
         self.attempts = attempts_of(store) if named else set()
         keys = [key for key in named if named[key] in self.attempts]  # Not "worker_0 (1)".
+        held = 0
         for key, data in zip(keys, store.read_each(keys), strict=True):
+            if held > MAX_HELD_BYTES:
+                break
             try:
                 if isinstance(data, OSError):
                     raise data
-                self._found[key] = (*named[key], parse_summary(data))
+                self._found[key] = (*named[key], summary := parse_summary(data))
+                held += sum(map(len, summary.listings)) + _ROW_BYTES * len(summary.rows)
+                held += _NAME_BYTES * (len(summary.files) + len(summary.series))
             except (OSError, DamagedRecord) as error:
                 on_damage(key, str(error))
         summaries = [summary for *_, summary in self._found.values()]
@@ -48,8 +57,13 @@ class Summaries:
         self.whole = bool(summaries) and sum(s.closed for s in summaries) == len(self.attempts)
         self.whole &= self._steps <= UNSEEN_STEPS
 
+    def begin_the_run(self) -> bool:
+        """Whether no step came before the first attempt's, as smdebug's do in a resumed run."""
+        first = read_attempt(self._store, layout.attempt_file(*min(self.attempts)))
+        return first is not None and not first.first_step
+
     def index_files(self) -> list[IndexFile] | None:
-        """All the run's index files, in order, if they are known without listing them."""
+        """All the attempts' index files, in order, if they are known without listing them."""
         if not self.whole:
             return None
         files = set()

@@ -322,6 +322,11 @@ class S3Trial(LocalTrial):
         super().__init__(name, f"s3://{bucket_name}/{prefix_name}", range_steps)
 
 
+def run_of(trial: Trial) -> Run:
+    """The one way below a trial's surface, for the rest of this package. It is not public."""
+    return trial._run
+
+
 def _kept_steps(range_steps: StepRange | None) -> range:
     if range_steps is None:
         return range(NO_END)

@@ -25,6 +25,7 @@ def server(shared_server, monkeypatch, tmp_path, clean_environment):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv(environment.SPOOL_DIR, str(tmp_path / "spools"))
     yield shared_server
+    shared_server.interfere = None
     shared_server.start()
     for note in tmp_path.glob(f"*/*/{UPLOADER}/*"):
         if Spool(str(note.parent.parent)).has(UPLOADER):
@@ -40,7 +41,9 @@ class Bucket:
         self.run = f"s3://{self.name}/run"
 
     def listing(self, prefix="run/"):
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.name, Prefix=prefix
+        )
         return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
 
     def read(self, key):

@@ -19,6 +19,8 @@ class Server:
     def __init__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.port, self.requests = 0, []
+        # A function of a request's WSGI variables. It may give a status and an error's code.
+        self.interfere = None
         self._app, self._server = create_backend_app("s3"), None
         self.start()
 
@@ -34,6 +36,10 @@ class Server:
         server.server_close()
 
     def _answer(self, environ, start_response):
+        if self.interfere and (error := self.interfere(environ)):
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            start_response(f"{error[0]} Error", [("Content-Type", "application/xml")])
+            return [f"<Error><Code>{error[1]}</Code><Message>No.</Message></Error>".encode()]
         body = b"".join(self._app(environ, start_response))
         names = "REQUEST_METHOD", "PATH_INFO", "QUERY_STRING"
         self.requests.append(Request(*map(environ.get, names), len(body)))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from smdebug_lite.cli import main
 from smdebug_lite.core.reader import FileReader
@@ -12,7 +13,10 @@ from smdebug_lite.debugger import DebuggerHookConfig, Rule, launch, rule_configs
 from smdebug_lite.rules import Status
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.s3.spool import Spool
+from smdebug_lite.storage.s3.store import S3Store
+from smdebug_lite.storage.stop_request import request_stop
 from smdebug_lite.trials import create_trial
+from tests.distributed import launch as launching
 from tests.waiting import wait_until
 
 SECRET = 12345.678
@@ -86,3 +90,47 @@ def test_launch_records_below_the_s3_output_path(bucket, tmp_path, pytestconfig)
     )
     assert job.rule_statuses == {"AllZero": Status.ISSUES_FOUND}
     assert job.trial.tensor("w").value(0).tolist() == [0] * 4 and job.trial.loaded_all_steps
+
+
+UNTIL_STOPPED = """
+    import os, sys, time
+    import torch, torch.distributed as dist
+    import smdebug_lite
+    from tests.distributed.training import Net, batch
+
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    if sys.argv[2] == "2":  # Each rank is a host of its own.
+        os.environ["SMDEBUG_SPOOL_DIR"] += f"-{rank}"
+        os.environ["LOCAL_WORLD_SIZE"] = "1"
+    model = torch.nn.parallel.DistributedDataParallel(Net())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    smdebug_lite.watch(model, sys.argv[1])
+    try:
+        for step in range(100_000):
+            x, y = batch(step, rank, 2)
+            (model(x) - y).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            time.sleep(0.05)
+    finally:
+        os.write(1, f"{step}\\n".encode())
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_two_ranks_are_stopped_through_s3_at_one_step(bucket, tmp_path, hosts):
+    job = launching.start_torchrun(tmp_path, UNTIL_STOPPED, bucket.run, hosts)
+    try:
+        launching.wait_until(lambda: len(bucket.listing("run/vitals")) == 2, [job])
+        request_stop(S3Store(bucket.run), "Enough.")
+    finally:
+        ((code, out, err),) = launching.finish([job])
+    assert code == 0 and "on request. Enough." in err and "workers answered" not in err, err
+    first, second = map(int, out.split())
+    trial = create_trial(bucket.run)
+    assert first == second and trial.loaded_all_steps and trial.faults() == {}
+    for worker in ("worker_0", "worker_1"):
+        assert trial.vitals(worker=worker).steps.tolist() == list(range(first))
+    assert main(["verify", bucket.run]) == 0

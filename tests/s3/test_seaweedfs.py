@@ -27,10 +27,25 @@ def free_port():
 
 def test_a_restart_of_the_server_loses_nothing(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
-    ports = {f"{part}.port{grpc}": free_port() for part in ("master", "volume", "filer", "s3") for grpc in ("", ".grpc")}
-    command = ["weed", "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={tmp_path / 'data'}"]
+    ports = {
+        f"{part}.port{grpc}": free_port()
+        for part in ("master", "volume", "filer", "s3")
+        for grpc in ("", ".grpc")
+    }
+    command = [
+        "weed",
+        "server",
+        "-s3",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        f"-dir={tmp_path / 'data'}",
+    ]
     command += ["-master.volumeSizeLimitMB=64", "-volume.max=100", "-volume.preStopSeconds=0"]
-    command += ["-master.telemetry=false", "-s3.port.iceberg=0", *(f"-{name}={port}" for name, port in ports.items())]
+    command += [
+        "-master.telemetry=false",
+        "-s3.port.iceberg=0",
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
     for name, value in aws_variables(ports["s3.port"]).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv(environment.SPOOL_DIR, str(tmp_path / "spools"))

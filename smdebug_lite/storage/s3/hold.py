@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from smdebug_lite.core import environment
@@ -16,7 +16,7 @@ from smdebug_lite.storage import layout
 from smdebug_lite.storage.children import start_python
 from smdebug_lite.storage.s3 import spool as spools
 from smdebug_lite.storage.s3.client import Unreachable
-from smdebug_lite.storage.s3.seeding import seed
+from smdebug_lite.storage.s3.seeding import is_own, seed
 from smdebug_lite.storage.s3.store import S3Store
 from smdebug_lite.storage.stop_request import read_note
 
@@ -43,17 +43,14 @@ class Hold:
         self._released = threading.Event()
         self._uploader: Any = None
         self._failing = False
-        with spool.locked():
-            left_over = spool.run.exists(layout.ATTEMPTS)
-            try:
-                spool.create(address)
-                self._check(resume and not left_over)
-                self._key = spool.enter(spools.HOLDERS, self._pid)
-                self._start_uploader()
-            except BaseException:
-                if not (left_over or spool.has(spools.HOLDERS) or spool.has(spools.UPLOADER)):
-                    spool.tidy_away()
-                raise
+        try:
+            with spool.locked():
+                self._enter(resume)
+        except OSError as error:
+            raise SMDebugRuntimeError(
+                f"Cannot use {spool.files.root}, where files wait for their upload ({error}). Name "
+                f"a folder on a local disk in {environment.SPOOL_DIR}."
+            ) from None
         threading.Thread(target=self._watch, name="smdebug_lite spool", daemon=True).start()
 
     @property
@@ -94,6 +91,25 @@ class Hold:
                 "Captured batches were not uploaded: `smdebug-lite sync --batches %s` sends them.",
                 self.address,
             )
+
+    def _enter(self, resume: bool) -> None:
+        spool = self._spool
+        left_over, shared = spool.run.exists(layout.ATTEMPTS), spool.has(spools.HOLDERS)
+        if not shared:
+            spool.files.remove(spools.WITH_BATCHES)  # An earlier job's leave is not this one's.
+        try:
+            spool.create(self.address)
+            self._check(resume and not left_over)
+            self._key = spool.enter(spools.HOLDERS, self._pid)
+            self._start_uploader()
+        except BaseException:
+            if not (shared or spool.has(spools.UPLOADER) or any(self._unsent())):
+                spool.tidy_away()
+            raise
+
+    def _unsent(self) -> Iterator[str]:
+        """What was written on this host, such as a profiler's output, which has no attempts."""
+        return (key for key, _ in self._spool.run.walk() if is_own(self._spool.run, key))
 
     def _check(self, must_reach: bool) -> None:
         spool, remote = self._spool, S3Store(self.address, patient=False)

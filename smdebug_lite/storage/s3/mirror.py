@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import tempfile
@@ -17,6 +18,8 @@ from smdebug_lite.storage.store import LocalStore
 
 FOLDERS = ("framework", "system")
 _LOOK_SECONDS = 5.0
+# The object is gone, or its name is too long for a file, or is a folder's too.
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
 
 _mirrors: weakref.WeakValueDictionary[str, Mirror] = weakref.WeakValueDictionary()
 
@@ -70,8 +73,11 @@ class Mirror:
         try:
             self._local.append(key + layout.GROWING, parts, fresh=True)
             self._local.publish(key)
-        except (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError):
-            return  # It is gone, or its name is both a file's and a folder's.
+        except OSError as error:
+            self._local.remove(key + layout.GROWING)
+            if error.errno not in _NO_SUCH_FILE:
+                raise
+            return
         self._stamps[key] = stamp
 
 

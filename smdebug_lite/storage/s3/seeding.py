@@ -27,7 +27,7 @@ def seed(local: LocalStore, remote: S3Store) -> None:
     attempts = read_attempts(local)
     last = [attempt for attempt in attempts if attempt.number == attempts[-1].number]
     if layout.INDEX in tops and not attempts:
-        local.put(_COUNT_FROM.format(step=_last_step(remote)), b"")
+        put_copy(local, _COUNT_FROM.format(step=_last_step(remote)), b"")
     copies = [a for a in last if not is_own(local, layout.attempt_file(a.number, a.worker))]
     if copies and any(attempt.end_us is None for attempt in last):
         # A killed job went further than it last noted, in files that are not copied.

@@ -98,6 +98,11 @@ class Spool:
         self.files.create(key, b"")
         return key
 
+    def dismiss(self, role: str) -> None:
+        """Take back the notes of all that entered in this role."""
+        for name in self.files.names(role):
+            self.files.remove(f"{role}/{name}")
+
     def has(self, role: str) -> bool:
         """Whether a process that entered in this role still lives."""
         for name in self.files.names(role):

@@ -13,7 +13,7 @@ import numpy as np
 
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.s3.client import client, explained
+from smdebug_lite.storage.s3.client import Denied, Unsupported, client, explained, missing
 from smdebug_lite.storage.store import MAX_FILE_BYTES, S3, Item, Result, Store, too_long
 
 THREADS = 16
@@ -116,7 +116,7 @@ class S3Store(Store):
         """Write an object, or raise FileExistsError. Not every server can tell."""
         try:
             self._call("put_object", key, Body=data, IfNoneMatch="*")
-        except NotImplementedError:
+        except Unsupported:
             self.put(key, data)
 
     def upload(self, key: str, path: str, on_progress: Callable[[int], None]) -> None:
@@ -134,9 +134,14 @@ class S3Store(Store):
         self._seen.pop(key, None)
 
     def _call(self, operation: str, key: str, **arguments: Any) -> Any:
-        with explained(self.path(key)):
-            call = getattr(client(self._patient), operation)
-            return call(Bucket=self._bucket, Key=self._prefix + key, **arguments)
+        try:
+            with explained(self.path(key)):
+                call = getattr(client(self._patient), operation)
+                return call(Bucket=self._bucket, Key=self._prefix + key, **arguments)
+        except Denied:
+            if operation in ("get_object", "head_object") and not self.exists(key):
+                raise missing(self.path(key)) from None
+            raise
 
     @contextlib.contextmanager
     def _body(self, key: str, arguments: dict[str, str]) -> Iterator[tuple[Any, int]]:

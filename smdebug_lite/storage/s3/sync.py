@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from itertools import islice
 
+from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import DamagedRecord, SMDebugRuntimeError
-from smdebug_lite.storage import layout
+from smdebug_lite.storage import incidents, layout, vitals
 from smdebug_lite.storage.index import StepIndex
 from smdebug_lite.storage.s3 import spool as spools
+from smdebug_lite.storage.s3.claim import Step, taken
 from smdebug_lite.storage.s3.hold import flush, start_uploader
 from smdebug_lite.storage.s3.store import S3Store
-from smdebug_lite.storage.s3.upload import Step, Upload, taken
+from smdebug_lite.storage.s3.upload import Upload
 from smdebug_lite.storage.s3.withholding import public_index
 from smdebug_lite.storage.store import LocalStore
 
 # Hears how many bytes have been sent, and of about how many.
 OnProgress = Callable[[int, int], None]
+
+# The files in these folders can only grow.
+_NEVER_REWRITTEN = tuple(
+    f"{folder}/"
+    for folder in (layout.INDEX, layout.SERIES, layout.TENSORBOARD, vitals.FOLDER, incidents.FOLDER)
+)
+_HEAD_BYTES = 64
 
 
 def sync_spool(spool: spools.Spool, batches: bool, on_progress: OnProgress) -> int:
@@ -65,15 +75,30 @@ def sync_folder(local: LocalStore, address: str, batches: bool, on_progress: OnP
 
     upload = Upload(local, remote, count)
     upload.batches = batches
-    there = dict(remote.walk(layout.INDEX))
-    steps = [step for step in _steps(local) if layout.index_file(*step) in there]
-    if there and not (steps and _is_same_step(local, remote, steps[0])):
-        raise taken(address)
-    for key in (layout.index_file(*step) for step in steps):
-        if there[key] == local.size(key):  # One whose batches were left out is shorter.
-            upload.sent[key] = (there[key], 1), 0.0
+    there = dict(remote.walk())
+    _require_same_run(local, remote, there)
+    for key, size in local.walk():
+        # A step whose batches were left out has a shorter index there.
+        if key.startswith(_NEVER_REWRITTEN) and there.get(key, -1) >= size:
+            upload.skip(key)
     upload.send(everything=True)
+    if upload.strays:
+        logger.warning(
+            "%s and the like may hold batches, and are sent only with --batches.",
+            local.path(min(upload.strays)),
+        )
     return len(upload.withheld)
+
+
+def _require_same_run(local: LocalStore, remote: S3Store, there: dict[str, int]) -> None:
+    """What the claim cannot tell: smdebug's runs, and the profiler's output, have no attempts."""
+    tops = {key.partition("/")[0] for key in there}
+    if layout.ATTEMPTS in tops and not local.exists(layout.ATTEMPTS):
+        raise taken(remote.root)
+    if layout.INDEX in tops:
+        shared = (step for step in _steps(local) if layout.index_file(*step) in there)
+        if not any(_is_same_step(local, remote, step) for step in islice(shared, 1)):
+            raise taken(remote.root)
 
 
 def _steps(store: LocalStore) -> list[Step]:
@@ -85,6 +110,10 @@ def _is_same_step(local: LocalStore, remote: S3Store, step: Step) -> bool:
     key = layout.index_file(*step)
     try:
         own = local.read(key)
-        return remote.read(key) in (own, public_index(StepIndex.decode(own, step[0])).encode())
+        index = StepIndex.decode(own, step[0])
+        if index.event_file and not index.time_us:  # smdebug's index is the same for each run.
+            heads = (s.read_range(index.event_file, 0, _HEAD_BYTES) for s in (local, remote))
+            return len(set(heads)) == 1
+        return remote.read(key) in (own, public_index(index).encode())
     except (OSError, DamagedRecord):
         return False

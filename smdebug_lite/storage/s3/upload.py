@@ -8,22 +8,22 @@ Those last are read first, so that they never promise what the pass has not seen
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
+import re
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import Attempt, read_attempt
 from smdebug_lite.storage.incidents import FOLDER as INCIDENTS
 from smdebug_lite.storage.index import StepIndex
-from smdebug_lite.storage.s3.client import Refused
+from smdebug_lite.storage.s3.claim import MARKERS, Claim, Step
 from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
 from smdebug_lite.storage.s3.withholding import copy_public, public_index
-from smdebug_lite.storage.stop_request import REQUEST
 from smdebug_lite.storage.store import LocalStore
 
 # S3 cannot append, so a file that grows is sent whole again: this seldom, and at this rate at most.
@@ -34,12 +34,11 @@ _STEPS_AT_ONCE = 32
 _NEEDED_BY_STEPS = (layout.RUN_FILE, layout.COLLECTIONS, layout.SERIES)
 _CLOSING = (layout.SUMMARY, layout.ATTEMPTS)
 _TIMELINES = "framework"
-# The profiler's end markers, and the run's.
-_MARKERS = [f"{top}{layout.END_MARKER}" for top in ("framework/", "system/", "")]
+# A step's event file outside the run's own folder of them: in a backup, or in a run within the run.
+_STEP_FILE = re.compile(r"(?:^|/)\d{12}_worker_[^/]*\.tfevents")
 
 # A file's size and its time of change, in nanoseconds. A time of 0 marks a copy from S3.
 Version = tuple[int, int]
-Step = tuple[int, str]
 
 
 class Upload:
@@ -51,36 +50,42 @@ class Upload:
         self.batches = False
         self.sent: dict[str, tuple[Version, float]] = {}  # With the time of sending.
         self.withheld: set[Step] = set()
+        self.strays: set[str] = set()
+        self.claim = Claim(remote)
         self._local, self._remote, self._on_progress = local, remote, on_progress
-        self._claimed: set[str] = set()
+        self._unbroken = False  # No pass has failed since the run was last seen to be ours.
         self._judged: object = None
 
     def send(self, everything: bool) -> None:
         """One pass. Without `everything`, files that were sent a short while ago wait."""
+        unbroken, self._unbroken = self._unbroken, False
         attempts = self._own_attempts()
         over = bool(attempts) and not any(attempt.is_running() for attempt in attempts.values())
         # A run's own end marker speaks for this host alone.
-        markers = _MARKERS[:-1] if self._local.exists(layout.ATTEMPTS) else _MARKERS
+        markers = MARKERS[:-1] if self._local.exists(layout.ATTEMPTS) else MARKERS
         closing = {key: self._snapshot(key) for key in (*self._keys(_CLOSING), *markers)}
         steps, needed, rest = self._new_steps(), self._keys(_NEEDED_BY_STEPS), self._rest(over)
-        self._claim(self._own_attempts())  # Also those that began during the listings.
-        everything |= over
+        own = self._own_attempts()  # Also those that began or ended during the listings.
+        if not unbroken:
+            self.claim.require_not_overtaken(own, steps)
+        self.claim.make(own)
+        everything |= over or any(a.end_us and closing.get(key) for key, a in own.items())
         alarm = any(key.startswith(INCIDENTS) and key not in self.sent for key in rest)
-        self._send_files([REQUEST], at_once=True)
         self._send_files(needed, everything or bool(steps))
         self._send_steps(steps)
         self._send_files(rest, everything or alarm)
         for key, snapshot in closing.items():
-            has_ended = key in attempts and attempts[key].end_us is not None
-            if snapshot and self._is_due(key, snapshot[0], everything or has_ended):
+            if snapshot and self._is_due(key, snapshot[0], everything):
                 self._put(key, *snapshot)
         if over and self._judged != attempts:
-            self._mark_end(attempts)
+            self.claim.end(attempts)
             self._judged = attempts
+        self._unbroken = True
 
-    def has_sent(self, key: str) -> bool:
-        """Whether S3 lacks nothing of this file."""
-        return self._version(key) in (None, self.sent.get(key, [None])[0])
+    def skip(self, key: str) -> None:
+        """Take a file for sent, as it is now."""
+        if version := self._version(key):
+            self.sent[key] = version, time.monotonic()
 
     def send_step(self, source: LocalStore, step: Step) -> None:
         """Send one step at once."""
@@ -89,7 +94,10 @@ class Upload:
     def _rest(self, over: bool) -> list[str]:
         local = self._local
         tops = local.names("") - {*_NEEDED_BY_STEPS, *_CLOSING, layout.EVENTS, layout.INDEX}
-        keys = [key for key in self._keys(tops) if key not in _MARKERS]
+        keys = [key for key in self._keys(tops) if key not in MARKERS]
+        if not self.batches:  # No index of this run says which of their records are private.
+            self.strays = {key for key in keys if _STEP_FILE.search(key)}
+            keys = [key for key in keys if key not in self.strays]
         if over:  # What a killed job's timeline had come to.
             keys += (key for key, _ in local.walk(_TIMELINES) if key.endswith(layout.GROWING))
         return keys
@@ -99,40 +107,6 @@ class Upload:
         keys = (f"{layout.ATTEMPTS}/{name}" for name in names)
         own = {key: read_attempt(self._local, key) for key in keys if self._version(key)}
         return {key: attempt for key, attempt in own.items() if attempt}
-
-    def _claim(self, attempts: dict[str, Attempt]) -> None:
-        """Make sure that no other job has these attempts' names, before anything else is sent."""
-        remote = self._remote
-        for key in sorted(attempts.keys() - self._claimed):
-            ours, theirs = attempts[key], read_attempt(remote, key)
-            if theirs is None:
-                if not remote.exists(layout.ATTEMPTS) and remote.exists(layout.COLLECTIONS):
-                    raise taken(remote.root)  # By smdebug, which leaves no attempts.
-                with contextlib.suppress(FileExistsError):
-                    remote.create(key, dataclasses.replace(ours, end_us=None).encode())
-                theirs = read_attempt(remote, key)
-            if not theirs or (theirs.start_us, theirs.pid) != (ours.start_us, ours.pid):
-                raise taken(remote.root)
-            if theirs.end_us is None:
-                self._remove_end()
-            self._claimed.add(key)
-
-    def _remove_end(self) -> None:
-        for key in filter(self._remote.exists, _MARKERS):
-            try:
-                self._remote.remove(key)
-            except Refused as error:
-                raise Refused(f"{error} Resuming a run takes s3:DeleteObject too.") from None
-
-    def _mark_end(self, own: dict[str, Attempt]) -> None:
-        """No process here records any more. The last host for which that holds ends the run."""
-        remote = self._remote
-        named = list(filter(None, map(layout.parse_attempt_name, remote.list(layout.ATTEMPTS))))
-        latest = max((number for number, _ in named), default=0)
-        keys = {layout.attempt_file(*name) for name in named if name[0] == latest} - own.keys()
-        others = remote.each(lambda key: read_attempt(remote, key), sorted(keys))
-        if all(attempt and attempt.end_us is not None for attempt in others):
-            remote.put(layout.END_MARKER, b"")
 
     def _new_steps(self) -> list[Step]:
         def listed() -> set[Step]:
@@ -175,7 +149,7 @@ class Upload:
             elif index.event_file:
                 self._send_file(source, events)
         except DamagedRecord as error:  # Which of its records are private cannot be told.
-            raise Refused(f"{source.path(key)} is damaged: {error}. Remove it.") from None
+            logger.warning("Step %s of %s is damaged (%s). Its data is not sent.", *step, error)
         return key, (len(data), 1), data
 
     def _send_public(self, source: LocalStore, key: str, index: StepIndex) -> None:
@@ -231,14 +205,6 @@ class Upload:
 
     def _snapshot(self, key: str) -> tuple[Version, bytes] | None:
         with contextlib.suppress(FileNotFoundError):
-            if (version := self._version(key)) and not self.has_sent(key):
+            if (version := self._version(key)) and self._is_due(key, version, at_once=True):
                 return version, self._local.read(key)
         return None
-
-
-def taken(address: str) -> Refused:
-    """The error for an address that holds another job's run."""
-    return Refused(
-        f"{address} holds another run, which is never overwritten. Send this one elsewhere: "
-        "`smdebug-lite sync FOLDER s3://bucket/new`."
-    )

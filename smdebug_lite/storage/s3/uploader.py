@@ -10,24 +10,24 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import threading
 import time
 
-from smdebug_lite.exceptions import SMDebugError
-from smdebug_lite.storage import layout
+from smdebug_lite.storage import layout, trace_layout
 from smdebug_lite.storage.s3 import spool as spools
+from smdebug_lite.storage.s3.claim import MARKERS, Step
 from smdebug_lite.storage.s3.client import Refused
-from smdebug_lite.storage.s3.seeding import put_copy
+from smdebug_lite.storage.s3.relay import Relay
 from smdebug_lite.storage.s3.store import S3Store
-from smdebug_lite.storage.s3.upload import Step, Upload
-from smdebug_lite.storage.stop_request import OFFERS, REQUEST
+from smdebug_lite.storage.s3.upload import Upload
 
 PASS_SECONDS = 2.0
 LINGER_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS = 10.0
 _KEEP_STEPS_SECONDS = 60.0
 _KEEP_PROFILES_SECONDS = 3600.0
-_PROFILES = ("framework/", "system/")
+_PROFILES = (f"{trace_layout.FRAMEWORK}/", f"{trace_layout.SYSTEM}/")
 
 
 class Uploader:
@@ -37,24 +37,27 @@ class Uploader:
         self._spool = spool
         self._remote = S3Store(spool.address, patient=False)
         self._upload = Upload(spool.run, self._remote, self._note_progress)
-        self._request = b""
         self._sent_bytes, self._moved_at, self._told_at = 0, time.monotonic(), 0.0
         self._error: Exception | None = None
         self._telling = threading.Lock()
 
     def serve(self) -> None:
         """Until the work is done or given up."""
+        threading.Thread(target=self._keep_relaying, daemon=True).start()
         spool, files, pause = self._spool, self._spool.files, PASS_SECONDS
         while spool.address:
-            requests, held = files.names(spools.FLUSH), spool.has(spools.HOLDERS)
+            with spool.locked():
+                requests, held = files.names(spools.FLUSH), spool.has(spools.HOLDERS)
+                order = files.stamp(spools.ORDER)
             sent = self._pass(everything=bool(requests) or not held)
             with spool.locked():
-                if not held and not spool.has(spools.HOLDERS):
-                    if sent:
-                        return spool.tidy_away()
-                    waited = time.monotonic() - self._moved_at
-                    if isinstance(self._error, Refused) or waited > LINGER_SECONDS:
-                        return None
+                # A whole job may have come and gone during the pass. It has renewed the order.
+                held = held or spool.has(spools.HOLDERS) or files.stamp(spools.ORDER) != order
+                if not held and sent:
+                    return spool.tidy_away()
+                waited = time.monotonic() - self._moved_at
+                if not held and (isinstance(self._error, Refused) or waited > LINGER_SECONDS):
+                    return spool.dismiss(spools.UPLOADER)
             for request in requests if sent else ():
                 files.remove(f"{spools.FLUSH}/{request}")
             if held:
@@ -70,31 +73,30 @@ class Uploader:
         try:
             self._upload.batches = self._spool.files.exists(spools.WITH_BATCHES)
             self._upload.send(everything)
-            self._relay_stop()
             self._error = None
-        except (SMDebugError, OSError) as error:
+        except Exception as error:  # Of any kind: this process has no other way to be heard.
             self._error = error
-        with contextlib.suppress(OSError):
+        try:
             self._make_room()
+        except OSError as error:  # The batches may not be set aside, so the spool has to stay.
+            self._error = self._error or error
         self._tell(began)
         return self._error is None
 
-    def _relay_stop(self) -> None:
-        """A request to stop may come from anywhere, and then the other hosts' offers do."""
-        run = self._spool.run
-        with contextlib.suppress(FileNotFoundError):
-            request = self._remote.read(REQUEST)
-            if request != self._request and self._upload.has_sent(REQUEST):
-                put_copy(run, REQUEST, request)
-            self._request = request
-        if own := run.names(OFFERS):
-            for name in self._remote.names(OFFERS) - own:
-                put_copy(run, f"{OFFERS}/{name}", b"")
+    def _keep_relaying(self) -> None:
+        relay = Relay(self._spool.run, self._remote)
+        while True:
+            time.sleep(PASS_SECONDS)
+            # Before the claim, a request might be another job's, or reach another job.
+            if self._upload.claim.made and self._spool.has(spools.HOLDERS):
+                with contextlib.suppress(Exception):  # The upload meets the same, and tells.
+                    relay.exchange()
 
     def _make_room(self) -> None:
         run, sent, now = self._spool.run, self._upload.sent, time.monotonic()
         for step in self._upload.withheld:
-            self._set_aside(step)
+            with contextlib.suppress(FileNotFoundError):
+                self._set_aside(step)
         self._upload.withheld.clear()
         crowded = self._spool.size() > self._spool.cap_bytes / 4
         names = (key.rpartition("/")[2] for key in sent if key.startswith(f"{layout.INDEX}/"))
@@ -112,10 +114,12 @@ class Uploader:
                 run.remove(events)
                 if key not in sent:
                     self._remove_folders(key, events)
-        for key in [key for key in sent if key.startswith(_PROFILES)]:
+        for key in [key for key in sent if key.startswith(_PROFILES) and key not in MARKERS]:
             (_, changed_ns), when = sent[key]
-            finished = not key.endswith(layout.END_MARKER) and now > when + _KEEP_PROFILES_SECONDS
-            if finished and run.exists(key) and run.modified_us(key) == changed_ns // 1000:
+            # Samples are appended to their file. The rest appears whole.
+            whole = key.startswith(trace_layout.FRAMEWORK)
+            due = (crowded and whole) or now > when + _KEEP_PROFILES_SECONDS
+            if due and run.exists(key) and run.modified_us(key) == changed_ns // 1000:
                 run.remove(key)
                 del sent[key]
 
@@ -123,8 +127,11 @@ class Uploader:
         run, batches = self._spool.run, self._spool.batches
         for key in (layout.event_file(*step), layout.index_file(*step)):
             os.makedirs(os.path.dirname(batches.path(key)), exist_ok=True)
-            with contextlib.suppress(FileExistsError):
+            batches.remove(key)  # That of an earlier run at this address.
+            try:
                 os.link(run.path(key), batches.path(key))
+            except OSError:  # Not every file system has links.
+                shutil.copyfile(run.path(key), batches.path(key))
 
     def _remove_folders(self, *keys: str) -> None:
         for key in keys:
@@ -142,7 +149,6 @@ class Uploader:
         status = {
             "sent_bytes": self._sent_bytes,
             "error": str(error or "")[:1000],
-            "refused": isinstance(error, Refused),
             "pass_began": pass_began,
         }
         with self._telling, contextlib.suppress(OSError):

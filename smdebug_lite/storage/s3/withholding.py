@@ -7,10 +7,12 @@ reader that has the shorter index.
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import BinaryIO
 
 from google_crc32c import extend
 
+from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import tfrecord
 from smdebug_lite.storage.index import StepIndex
 
@@ -35,8 +37,11 @@ def copy_public(source: BinaryIO, target: BinaryIO, public: StepIndex) -> None:
     """Copy an event file, with padding in place of each record that `public` does not list."""
     extents = [*public.records.values(), *(e for _, own in public.pieces.values() for e in own)]
     listed, position = {start for start, _ in extents}, 0
+    end = os.fstat(source.fileno()).st_size
     while head := source.read(tfrecord.HEADER_BYTES):
-        length = tfrecord.payload_length(head)
+        length = tfrecord.payload_length(head) if len(head) == tfrecord.HEADER_BYTES else end
+        if position + len(head) + length + tfrecord.FOOTER_BYTES > end:
+            raise DamagedRecord("its event file is cut off")
         target.write(head)
         if position in listed:
             for size in _turns(length + tfrecord.FOOTER_BYTES):
