@@ -28,7 +28,16 @@ _AS_COMMANDS = {
 }
 
 
+class _Program(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Each command's first sentence, whole. click would cut it at the end of the line."""
+        listed = sorted(self.commands.items())
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, one.get_short_help_str(200)) for name, one in listed])
+
+
 @click.group(
+    cls=_Program,
     commands=[
         check.check,
         diff.diff,
@@ -45,7 +54,10 @@ _AS_COMMANDS = {
 )
 @click.version_option(VERSION, message="%(prog)s %(version)s")
 def program() -> None:
-    """Look into a recorded training run, and check it for faults."""
+    """Record a training job, and say why it diverged or is slow.
+
+    Begin with `smdebug-lite run train.py`.
+    """
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ import click
 
 from smdebug_lite.cli import output
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.sizes import size_text
 from smdebug_lite.core.values import to_patterns
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.rules.detector import counted
@@ -22,7 +23,7 @@ from smdebug_lite.rules.source import Source
 @click.option("--collection", help="List only the members of this collection.")
 @output.json_option
 def ls(run: str, regex: str, collection: str | None, as_json: bool) -> None:
-    """List a run's modes, steps and tensors, with their sizes."""
+    """List a run's modes, steps, vitals and tensors, with their sizes."""
     source = Source(run)
     source.require_data()
     source.refresh()
@@ -35,6 +36,7 @@ def ls(run: str, regex: str, collection: str | None, as_json: bool) -> None:
         for name in names:
             tensors.append(_describe(source, name, sizes[name]))
             update(len(tensors), len(names))
+    vitals = trial.vitals()
     listing = {
         "run": source.path,
         "ended": source.ended,
@@ -44,6 +46,8 @@ def ls(run: str, regex: str, collection: str | None, as_json: bool) -> None:
         "bytes": sum(size for _, size in source.store.walk()),
         "profiled": source.has_profiles(),
         "faults": trial.faults(),
+        "vitals": {"steps": len(vitals), "columns": vitals.columns if len(vitals) else []},
+        "incidents": len(trial.incidents()),
         "tensors": tensors,
     }
     if as_json:
@@ -104,10 +108,13 @@ def _echo(listing: dict[str, Any]) -> None:
         "ended" if listing["ended"] else "not ended",
         counted(len(listing["workers"]), "worker"),
     ]
-    facts += [output.size_text(listing["bytes"]), *["profiled"] * listing["profiled"]]
+    facts += [size_text(listing["bytes"]), *["profiled"] * listing["profiled"]]
     click.secho(f"{output.safe(listing['run'])}: {', '.join(facts)}", bold=True)
     for mode, steps in {"GLOBAL": listing["steps"], **listing["modes"]}.items():
         click.echo(f"  {mode:8}{_span(steps)}")
+    if steps := listing["vitals"]["steps"]:
+        counts = f"{counted(steps, 'step')}; {counted(listing['incidents'], 'incident')}"
+        click.echo(f"  vitals  {counts}. `smdebug-lite show RUN loss` lists one of them.")
     if lost := ", ".join(f"{number} {kind}" for kind, number in listing["faults"].items()):
         output.echo_paragraph(f"The recorder reported: {lost}.", indent=2, fg="yellow")
     click.echo()
@@ -121,7 +128,7 @@ def _echo(listing: dict[str, Any]) -> None:
             entry["dtype"] or "",
             ",".join(entry["kept"]),
             entry["steps"],
-            output.size_text(entry["bytes"]),
+            size_text(entry["bytes"]),
         )
         for entry in listing["tensors"]
     ]

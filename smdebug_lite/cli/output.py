@@ -65,15 +65,6 @@ def echo_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: in
         click.secho("  ".join(aligned).rstrip(), bold=number == 0 or None)
 
 
-def size_text(size: float) -> str:
-    """Bytes, for people."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
-
-
 @contextlib.contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a function of (done, total). Long work gets a bar on standard error, if a terminal."""

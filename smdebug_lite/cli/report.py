@@ -8,6 +8,7 @@ import re
 import click
 
 from smdebug_lite.cli import output
+from smdebug_lite.core.sizes import size_text
 
 
 @click.command()
@@ -31,9 +32,9 @@ def report(run: str, file: str | None, follow: bool, profiler_dir: str | None) -
 
     def tell(written: reports.Report) -> None:
         if told[-1:] != [written.headline]:
-            output.echo_paragraph(f"{written.headline}.", bold=True)
+            output.echo_paragraph(f"{reports.verdict_line(written)}.", bold=True)
         if not told:
-            size = output.size_text(path.stat().st_size)
+            size = size_text(path.stat().st_size)
             click.echo(f"Wrote {output.safe(path)} ({size}). Open it in a browser.")
         told.append(written.headline)
 

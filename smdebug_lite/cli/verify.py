@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from smdebug_lite.cli import output
+from smdebug_lite.core.sizes import size_text
 from smdebug_lite.rules.detector import counted
 from smdebug_lite.storage.store import location, open_store
 from smdebug_lite.trials import verifying
@@ -47,4 +48,4 @@ def _echo(verdict: verifying.Verdict) -> None:
             f"smdebug wrote {steps}, whose values have no checksums.", fg="yellow"
         )
     outcome = f"{len(verdict.damaged)} damaged" if verdict.damaged else "none damaged"
-    click.echo(f"{counted(verdict.files, 'file')}, {output.size_text(verdict.bytes)}: {outcome}.")
+    click.echo(f"{counted(verdict.files, 'file')}, {size_text(verdict.bytes)}: {outcome}.")

@@ -151,6 +151,7 @@ class Collection(JsonValue):
 
     @classmethod
     def from_dict(cls, params: Mapping[str, Any]) -> Collection:
+        "".join(params.get("tensor_names") or ())  # A TypeError, unless each is a string.
         return cls(
             params["name"],
             params.get("include_regex"),

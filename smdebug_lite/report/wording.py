@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from smdebug_lite.core.sizes import size_text
+
 
 def number(value: float) -> str:
     """Four digits."""
@@ -23,15 +25,6 @@ def seconds(value: float) -> str:
         if abs(value) >= 0.9995 * size or not value:
             return f"{value / size:.3g} {unit}"
     return f"{value * 1e6:.3g} µs"
-
-
-def size(value: float) -> str:
-    """Bytes."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if abs(value) < 999.5:
-            return f"{value:.3g} {unit}"
-        value /= 1000
-    return f"{value:,.1f} TB"
 
 
 def percent(value: float) -> str:
@@ -53,8 +46,8 @@ UNITS: dict[str, Callable[[Any], str]] = {
     "number": number,
     "count": lambda value: f"{value:,.0f}",
     "seconds": seconds,
-    "bytes": size,
-    "rate": lambda value: f"{size(value)}/s",
+    "bytes": size_text,
+    "rate": lambda value: f"{size_text(value)}/s",
     "percent": percent,
     "share": lambda value: percent(100 * value),
     "bar": lambda value: percent(100 * value),

@@ -22,6 +22,7 @@ _SIGNS_OF_A_RUN = (
 _PROFILER_FOLDERS = ("framework", "system")
 _ONLY_PROFILES = "it holds profiler data alone, which create_trial(path, profiler=True) opens."
 _NO_PROFILES = "it holds tensors, but no profiler data."
+_LATER = " If its job has yet to start, create_trial(path, wait=60) waits for it."
 _SEARCHED_FOLDERS = 500  # Keeps the error prompt in a home folder or on a network disk.
 _SHOWN = 3
 _ALIKE = 0.6
@@ -41,11 +42,18 @@ def require_run(store: Store, wait: float, profiler: bool | None = False) -> Non
     signs = _SIGNS_OF_A_RUN * (not profiler) + _PROFILER_FOLDERS * (profiler is not False)
     while not any(map(store.exists, signs)):
         if time.monotonic() >= deadline:
-            later = "If its job has yet to start, create_trial(path, wait=60) waits for it."
-            advice = f"Waited {wait:g} s for it." if wait else later
             cause = _explain_remote(store) if store.remote else _explain(store.root)
-            raise SMDebugFileNotFoundError(f"No run in {store.root}: {cause} {advice}")
+            advice = f" Waited {wait:g} s for it." if wait else _LATER * _is_vacant(store)
+            raise SMDebugFileNotFoundError(f"No run in {store.root}: {cause}{advice}")
         time.sleep(min(2, wait / 10) if store.remote else 0.05)
+
+
+def _is_vacant(store: Store) -> bool:
+    """Whether a job that has yet to start may be about to write here. `launch` leaves configs."""
+    try:
+        return store.names("") <= {"config"} and not os.path.isfile(store.root)
+    except OSError:
+        return False
 
 
 def _explain_remote(store: Store) -> str:

@@ -69,7 +69,7 @@ class _Verifier:
                 verdict.unfinished.append(key)
             elif check := self._check_for(key):
                 self._check(key, check)
-            elif not key.startswith((*_UNCHECKED, *PROFILES, f"{layout.TENSORBOARD}/plugins/")):
+            elif not _is_unchecked(key):
                 verdict.foreign.append(key)
         # These parse what the checksums have passed.
         for _ in SeriesReader(store, self._damage).new_blocks():
@@ -194,6 +194,11 @@ class _Stream(io.RawIOBase):
         count = self._store.read_into(self._key, self._position, np.frombuffer(buffer, np.uint8))
         self._position += count
         return count
+
+
+def _is_unchecked(key: str) -> bool:
+    is_report = key.endswith(".html") and "/" not in key
+    return is_report or key.startswith((*_UNCHECKED, *PROFILES, f"{layout.TENSORBOARD}/plugins/"))
 
 
 def _index_key(key: str) -> str | None:

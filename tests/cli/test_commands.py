@@ -11,6 +11,7 @@ import pytest
 from smdebug_lite import modes
 from smdebug_lite.cli import main, output
 from smdebug_lite.trials import create_trial
+from tests.diagnosis.runs import Run
 from tests.rules import plain_job
 from tests.rules.servers import serving
 from tests.rules.signals import interruptible
@@ -105,6 +106,32 @@ def test_show_exports(cli, run, tmp_path):
     assert np.load(npy).tolist() == [["=1+1"]] * 3
 
 
+def test_ls_show_and_report_tell_of_vitals_and_incidents(cli, tmp_path):
+    losses, norms = np.array([3, 2, np.nan], np.float32), [1, np.nan, np.inf]
+    job = Run(tmp_path / "run").train(losses, gradient_norm=np.array(norms))
+    job.incident("non_finite", 2, "forward", where="fc", began_here=True).worker.close()
+    listing, run, npy, table = cli("ls", job.path, "--json"), job.path, "a.npy", "a.csv"
+    assert (listing["vitals"]["steps"], listing["incidents"]) == (3, 1)
+    assert "3 steps; 1 incident" in cli("ls", run)
+    rows = cli("show", run, "gradient_norm", "--json")["steps"]
+    assert rows == [{"step": 0, "value": 1}, {"step": 2, "value": "Infinity"}]
+    cli("show", run, "loss", "-o", tmp_path / npy)
+    np.testing.assert_array_equal(np.load(tmp_path / npy), losses, strict=True)
+    cli("show", run, "loss", "--step", 1, "-o", tmp_path / table)
+    assert (tmp_path / table).read_text().split() == ["step,value", "1,2.0"]
+    assert "Closest: 'loss'" in cli("show", run, "los", status=2)
+    assert "0 and 2" in cli("show", run, "gradient_norm", "--step", 1, status=2)
+    assert "at no step" in cli("show", run, "memory_bytes", status=2)
+    assert "--mode" in cli("show", run, "loss", "--mode", "eval", status=2)
+    assert "appeared: step 2 in fc." in cli("report", run, "-o", run / "report.html")
+    assert cli("verify", run, "--json")["foreign"] == []
+
+
+def test_the_help_cuts_no_summary(cli):
+    text = cli("--help")
+    assert "smdebug-lite run train.py" in text and "..." not in text.partition("Commands:")[2]
+
+
 @pytest.mark.parametrize(
     ("args", "said"),
     [
@@ -118,7 +145,7 @@ def test_show_exports(cli, run, tmp_path):
         ("check RUNN", "Closest runs"),
         ("check RUN --rule DeadRule", "Closest: 'DeadRelu'"),
         ("check RUN --stop", "--rule"),
-        ("check RUN --profiler-dir RUNN", "no folder"),
+        ("check RUN --profiler-dir RUNN", "no such folder"),
         ("rules overfitt", "Closest: 'Overfit'"),
         ("timeline RUN", "SMPROFILER_CONFIG_PATH"),
         ("timeline RUN --steps 1-2", "10:20"),
@@ -150,7 +177,7 @@ def test_check_runs_actions(cli, run, monkeypatch):
 
 def test_rules(cli):
     entries = {entry["name"]: entry for entry in cli("rules", "--json")["rules"]}
-    assert len(entries) == 51 and all(entry["summary"] for entry in entries.values())
+    assert len(entries) == 54 and all(entry["summary"] for entry in entries.values())
     defaults = {p["name"]: p["default"] for p in entries["WeightUpdateRatio"]["parameters"]}
     assert defaults == {
         "num_steps": None,

@@ -29,6 +29,8 @@ def test_a_wrong_path_names_the_closest_runs(tmp_path):
     assert f"Closest runs: {tmp_path}/runs/" in refusal(tmp_path / "runs")
     assert f"inside the run {tmp_path}/runs/gpt." in refusal(tmp_path / "runs/gpt/collections")
     assert "Closest" not in refusal(tmp_path / "data/2020/a")
+    for taken in ("runs", "runs/gpt/collections", "runs/gpt/run.json"):
+        assert "yet to start" not in refusal(tmp_path / taken)
     assert "it is a file" in refusal(tmp_path / "runs/gpt/run.json")
 
 
