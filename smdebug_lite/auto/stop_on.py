@@ -33,7 +33,8 @@ def checked_stop_on(stop_on: Any) -> list[str]:
         if name is None:
             raise SMDebugValueError(
                 f"Cannot stop on {given!r:.80}: nothing has that name."
-                f"{closest(given, known.values())} `smdebug-lite rules` lists the names."
+                f"{closest(given, known.values())} The diagnosis finds "
+                f"{', '.join(RULE_NAMES)}. `smdebug-lite rules` lists the other rules."
             )
         chosen.append(name + colon + parameters)
         if chosen[-1] not in RULE_NAMES:

@@ -115,7 +115,7 @@ class _Diagnosis:
         self._final = report
 
     def _give_verdict(self, teller: Teller, report: Report, folder: str) -> None:
-        ending, unclosed = self._ending, _is_unclosed(folder)
+        ending, unclosed = self._ending, _is_unclosed(folder, unless_written=True)
         if unclosed:
             ending = f"{ending} The last second of the run may be missing.".lstrip()
         if report.steps or report.issues or report.error:
@@ -125,10 +125,10 @@ class _Diagnosis:
             say(logging.WARNING, *filter(None, [ending, nothing]))
 
 
-def _is_unclosed(folder: str) -> bool:
-    """Of the first worker: the others may still be closing."""
+def _is_unclosed(folder: str, unless_written: bool = False) -> bool:
+    """Of the first worker: the others may still be closing. SIGTERM leaves all written."""
     own = [attempt for attempt in read_attempts(local_side(folder)) if not attempt.rank]
-    return any(attempt.end_us is None for attempt in own[-1:])
+    return any(a.end_us is None and not (unless_written and a.signal) for a in own[-1:])
 
 
 def _free_folder(

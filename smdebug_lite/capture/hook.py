@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeVar
 
-from smdebug_lite.capture import announcing, lifetime, settings
+from smdebug_lite.capture import announcing, closing, lifetime, settings, sigterm
 from smdebug_lite.capture.copier import Copier
 from smdebug_lite.capture.destination import Destination
 from smdebug_lite.capture.hook_collections import HookCollections
@@ -83,9 +83,12 @@ class BaseHook(HookCollections):
         self._filled: set[str] = set()
         self._closed = False
         self._foreign = self._is_in_helper_process()
-        self._start(
-            to_bool("resume", resume), to_int("max_buffer_bytes", max_buffer_bytes, minimum=1 << 20)
-        )
+        resume = to_bool("resume", resume)
+        try:
+            self._start(resume, to_int("max_buffer_bytes", max_buffer_bytes, minimum=1 << 20))
+        except BaseException:  # Ctrl-C must leave neither a claim on the folder nor a thread.
+            self._close_parts()
+            raise
         lifetime.set_hook(self)
 
     @classmethod
@@ -190,21 +193,10 @@ class BaseHook(HookCollections):
 
     def close(self) -> None:
         """Write what is left and mark the run as ended. Runs by itself when Python exits."""
-        if self._closed:
-            return
-        self._closed = True
-        recorder, profiler = self._recorder, self._profiler
-        self._was_profiled = bool(profiler and profiler.enabled)
-        closers = [self._detach, self._end_last_step]
-        closers += [part.close for part in (self._stop, profiler, recorder) if part]
-        try:
-            self._run_all([*closers, self._to.places.release])
-        finally:
-            self._recorder = self._profiler = self._stop = None
-            lifetime.forget(self)
-        if recorder:
-            self._summarise(recorder)
-        self._faults.raise_if_strict()
+        sigterm.stand_still()
+        if not self._closed:
+            closing.despite_ctrl_c(self._close)
+            self._faults.raise_if_strict()
 
     def __enter__(self: AnyHook) -> AnyHook:
         return self
@@ -245,6 +237,11 @@ class BaseHook(HookCollections):
     def _detach(self) -> None:
         """Hand over what is still owed, and take everything off the user's objects."""
 
+    def _hand_over_owed(self) -> None:
+        """Hand over what is held back, as SIGTERM ends the job. On a thread of its own."""
+        for name, (value, collections) in self._early.copy().items():
+            self._save_into(name, value, map(self.get_collection, collections))
+
     # For adapters to call.
 
     def _begin_step(self) -> OpenStep | None:
@@ -256,6 +253,7 @@ class BaseHook(HookCollections):
         if self._current and recorder:
             recorder.end(self._current)
         self._current = None
+        sigterm.stand_still()
         first = self._counter.at is None
         at = self._counter.advance(self.mode)
         if self._profiler:
@@ -311,7 +309,7 @@ class BaseHook(HookCollections):
             self._recorder.writer.cap = to.cap(store, attempt, self._faults)
         self._counter = StepCounter(attempt)
         if active:
-            lifetime.watch_over(self, self.close, self._disown)
+            lifetime.watch_over(self, lifetime.Endings(self.close, self._on_sigterm, self._disown))
             self._stop = StopWatch(to.folder, worker, self._counter, self._salvage)
             self._profiler = Profiler(
                 to.folder,
@@ -329,29 +327,35 @@ class BaseHook(HookCollections):
             if part:
                 part.close()
 
+    def _on_sigterm(self) -> None:
+        closing.before_sigterm(self._hand_over_owed, self._recorder, self._profiler)
+
     def _disown(self) -> None:
         """In a forked child, which has none of our threads: leave the run to the parent."""
         self._recorder = self._profiler = self._current = self._stop = None
         self._foreign = True
 
+    def _close(self) -> None:
+        self._closed, recorder = True, self._recorder
+        self._was_profiled = bool(self._profiler and self._profiler.enabled)
+        closing.run_all([self._detach, self._end_last_step], self._faults)
+        self._close_parts()
+        if recorder:
+            self._summarise(recorder)
+
+    def _close_parts(self) -> None:
+        closers = [part.close for part in (self._stop, self._profiler, self._recorder) if part]
+        closing.run_all([*closers, self._to.places.release], self._faults)
+        self._recorder = self._profiler = self._stop = None
+        lifetime.forget(self)
+
     def _end_last_step(self) -> None:
-        for name, (value, collections) in self._early.items():
-            self._save_into(name, value, map(self.get_collection, collections))
-        was_due = self._current is not None
+        BaseHook._hand_over_owed(self)
+        if self._recorder:
+            self._recorder.expect_no_more_steps()
         if (step := self._open_current()) and self._recorder:
-            step.file.index.mirrors_only = not was_due
             self._recorder.end(step)
         self._current = None
-
-    def _run_all(self, closers: list[Any]) -> None:
-        """Call each, whatever became of those before it; Ctrl-C is passed on afterwards."""
-        try:
-            closers[0]()
-        except Exception as error:
-            self._faults.report("internal errors", "Closing the hook failed", error)
-        finally:
-            if closers[1:]:
-                self._run_all(closers[1:])
 
     def _summarise(self, recorder: Recorder) -> None:
         seen = self._counter.at is not None

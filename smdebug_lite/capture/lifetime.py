@@ -1,4 +1,4 @@
-"""Which hooks this process has, and what becomes of them at exit and in a child process."""
+"""Which hooks this process has, and what becomes of them at exit, at SIGTERM and in a child."""
 
 from __future__ import annotations
 
@@ -6,16 +6,28 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-# For each open hook: how to close it, and how to make it let go of its parent's files.
-_open: dict[int, tuple[Callable[[], None], Callable[[], None]]] = {}
+from smdebug_lite.capture import sigterm
+from smdebug_lite.capture.closing import despite_ctrl_c
+
+
+class Endings(NamedTuple):
+    """What to call at exit, before SIGTERM takes effect, and in a forked child."""
+
+    close: Callable[[], None]
+    salvage: Callable[[], None]
+    disown: Callable[[], None]
+
+
+_open: dict[int, Endings] = {}
 _latest: Any = None
 
 
-def watch_over(hook: object, close: Callable[[], None], disown: Callable[[], None]) -> None:
-    """Have a hook closed at exit, and made inert in a forked child."""
-    _open[id(hook)] = (close, disown)
+def watch_over(hook: object, endings: Endings) -> None:
+    """Look after a hook until `forget`."""
+    _open[id(hook)] = endings
+    sigterm.hold(endings.salvage)
     if "multiprocessing" in sys.modules:
         from multiprocessing import parent_process, util
 
@@ -25,7 +37,7 @@ def watch_over(hook: object, close: Callable[[], None], disown: Callable[[], Non
 
 def forget(hook: object) -> None:
     """Stop watching over a hook."""
-    _open.pop(id(hook), None)
+    _forget(id(hook))
 
 
 def latest_hook() -> Any:
@@ -50,19 +62,28 @@ def is_reimporting_main() -> bool:
     return module is not None and getattr(module.current_process(), "_inheriting", False)
 
 
+def _forget(key: int) -> None:
+    if endings := _open.get(key):
+        sigterm.release(endings.salvage)
+        _open.pop(key, None)
+
+
 def _close_all() -> None:
     while _open:
-        close, _ = _open.pop(next(iter(_open)))
+        key = next(iter(_open))
         try:
-            close()
+            despite_ctrl_c(_open[key].close)
         except BaseException:
+            _forget(key)
             _close_all()  # One strict hook's error must not cost another its data.
             raise
+        _forget(key)
+    sigterm.remove()
 
 
 def _disown_all() -> None:
     while _open:
-        _open.popitem()[1][1]()
+        _open.popitem()[1].disown()
 
 
 atexit.register(_close_all)

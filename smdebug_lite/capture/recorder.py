@@ -2,10 +2,15 @@
 
 An adapter may hold a step open after its end, for gradients that come later. Steps are published in
 order all the same, because readers take a step as proof that all earlier ones are complete.
+
+Ctrl-C may land between any two lines here. So nothing is let go of before the writer has been told
+of it, and telling the writer twice does no harm.
 """
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -20,7 +25,7 @@ from smdebug_lite.core.shards import mergeable
 from smdebug_lite.storage import background, layout
 from smdebug_lite.storage.attempts import Attempt
 from smdebug_lite.storage.exports import Exports
-from smdebug_lite.storage.run_writer import RunWriter
+from smdebug_lite.storage.run_writer import Batch, RunWriter, take_from
 from smdebug_lite.storage.step_file import StepFile
 from smdebug_lite.storage.store import LocalStore
 
@@ -42,8 +47,8 @@ class OpenStep:
     ended: bool = False
     held: bool = False
     marks: list[str] = field(default_factory=list)
-    # Copies that are not yet with the writer, and their weight.
-    batch: list[tuple[Keep, Copy]] = field(default_factory=list)
+    # Copies that are not yet written, and the weight of those that the writer has not been told of.
+    batch: Batch = field(default_factory=deque)
     batch_bytes: int = 0
 
 
@@ -76,18 +81,26 @@ class Recorder:
         own = copier(self._background)
         self._copy, self._block_of = own.copy, own.block_of
         self._unpublished: deque[OpenStep] = deque()
+        self._latest: OpenStep | None = None
+        self._scalars_queued = 0
+        self._closed = self._mirrors_only = False
         self.export_collections()
 
     def open(self, at: StepId, time_us: int, plan: Plan | None) -> OpenStep | None:
-        """Begin a step's file. None if the disk hangs and no more steps can wait for it."""
-        if not self._background.make_room():
-            self._report_stall("steps not written")
-            return None
+        """Begin a step's file. None if that step is over, or the disk hangs and none can wait."""
+        if (latest := self._latest) and latest.at.step == at.step:
+            return None if latest.ended else latest
+        fits = self._background.make_room()
         if self._unpublished and not self._unpublished[-1].ended:  # Two threads began one at once.
             self.end(self._unpublished[-1])
-        step = OpenStep(at, plan or _NOTHING_DUE, self.writer.new_step(at, time_us))
-        self._unpublished.append(step)
-        return step
+        step = OpenStep(at, plan or _NOTHING_DUE, self.writer.new_step(at, time_us), not fits)
+        step.file.index.mirrors_only = self._mirrors_only
+        if fits:
+            self._unpublished.append(step)
+        else:
+            self.writer.lose(step.file, _silence())
+        self._latest = step
+        return step if fits else None
 
     def save(self, step: OpenStep, keep: Keep, value: Any) -> bool:
         """Copy what `keep` needs of `value` and queue it. Says whether that worked."""
@@ -107,6 +120,10 @@ class Recorder:
             self._planner.manager.set_num_workers(self.attempt.world_size)
             self.export_collections()
 
+    def expect_no_more_steps(self) -> None:
+        """One that is opened from now on was not due, and only mirrors the last scalars."""
+        self._mirrors_only = True
+
     def save_own(self, step: OpenStep, keep: Keep, value: Any) -> bool:
         """As `save`, for what no other worker has."""
         if not self._is_listed:
@@ -115,7 +132,7 @@ class Recorder:
         try:
             copy = self._copy(value, keep)
         except WriterStalled:
-            self._report_stall("tensors not saved")
+            self._lose(step)
             return False
         except Exception as error:
             self.faults.report("tensors not saved", f"Cannot save {keep.name!r}", error)
@@ -146,23 +163,27 @@ class Recorder:
                 raise WriterStalled
             copy: Copy = self._copy(value, _AS_IT_IS)
         except WriterStalled:
-            self._report_stall("scalars not written")
+            self.faults.report("scalars not written", _silence())
         except Exception as error:
             self.faults.report("scalars not written", f"Cannot save {name!r}", error)
         else:
             self._background.put(0, self.writer.write_scalar, name, copy, at, time_us, metric)
+            self._scalars_queued += 1
 
     def end(self, step: OpenStep) -> None:
         """Note that the job has left this step."""
-        step.ended = True
         self._hand_over(step)
         self._background.put(0, self.writer.end_step, step.file)
+        step.ended = True
         self.publish_ready()
 
     def discard(self, step: OpenStep) -> None:
         """Drop a step that never took place."""
-        self._unpublished.remove(step)
-        self._background.put(0, step.file.discard)
+        self._background.put(0, self.writer.discard, step.file)
+        self._background.put(0, self.writer.write_tensors, step.file, step.batch)  # Frees them.
+        self._latest = None
+        if step in self._unpublished:
+            self._unpublished.remove(step)
 
     def publish_ready(self) -> None:
         """Publish the ended steps, up to the first that is held."""
@@ -170,12 +191,14 @@ class Recorder:
         while steps and steps[0].ended and not steps[0].held:
             if self._planner.plans_made != self._plans_described:
                 self.export_collections()
-            step = steps.popleft()
+            step = steps[0]
             self._hand_over(step)
             self._background.put(0, self.writer.publish, step.file, step.marks)
             if self.follower and self.expects_shards:
                 self._background.put(0, self._mark_if_empty, step.file)
             self._background.wake()
+            with contextlib.suppress(ValueError):  # Another thread has published it too.
+                steps.remove(step)
 
     def export_collections(self) -> None:
         """Have the collections file rewritten."""
@@ -190,16 +213,37 @@ class Recorder:
         self._background.drain()
 
     def close(self) -> None:
-        """Publish every step, end the run, and stop the writer."""
-        try:
-            for step in self._unpublished:
-                step.held, step.ended = False, True
-            self.publish_ready()
-            self.export_collections()
-        finally:
-            self._background.put(0, self.writer.close, self._planner.manager.get_num_workers())
-            if not self._background.close():
-                self._report_stall("unfinished close")
+        """Publish every step, end the run, and stop the writer. After Ctrl-C, call it again."""
+        if self._closed:
+            return
+        for step in self._unpublished.copy():
+            step.held = False
+            if not step.ended:
+                self.end(step)
+        self.publish_ready()
+        self.export_collections()
+        self._background.put(0, self.writer.close, self._planner.manager.get_num_workers())
+        if not self._background.close():
+            self.writer.lose_all(_silence())
+            if (waiting := self._scalars_queued - self.writer.scalars_settled) > 0:
+                self.faults.report("scalars not written", _silence(), count=waiting)
+            self.faults.report("unfinished close", _silence())
+        self._closed = True
+
+    def salvage(self, signal: str | None = None) -> None:
+        """Write all that there is so far, whatever the training thread is doing. For any thread.
+
+        `signal` names the one that the process then dies by.
+        """
+        queue, writer, done = self._background, self.writer, threading.Event()
+        for step in self._unpublished.copy():
+            queue.put(0, writer.write_tensors, step.file, step.batch)
+            queue.put(0, writer.end_step, step.file)
+            queue.put(0, writer.publish, step.file, step.marks)
+        self.later(*(writer.leave, signal) if signal else (writer.flush,))
+        self.later(done.set)
+        while not (self._closed or done.wait(0.05)):
+            pass
 
     def _save_block(self, step: OpenStep, keep: Keep, block: Block) -> bool:
         assert block.shard
@@ -223,19 +267,24 @@ class Recorder:
     def _hand_over(self, step: OpenStep) -> None:
         if not step.batch:
             return
-        queue, batch, nbytes = self._background, step.batch, step.batch_bytes
-        fits = queue.make_room()
-        step.batch, step.batch_bytes = [], 0
-        if fits:
-            queue.put(nbytes, self.writer.write_tensors, step.file, batch)
-            return
-        self._report_stall("tensors not saved", len(batch))
-        for _, copy in batch:
+        if self._background.make_room():
+            self._background.put(step.batch_bytes, self.writer.write_tensors, step.file, step.batch)
+            step.batch_bytes = 0
+        else:
+            self._lose(step)
+
+    def _lose(self, step: OpenStep) -> None:
+        """The disk hangs. A reader would take the rest of the step for all of it."""
+        if not step.file.settled:
+            self.writer.lose(step.file, _silence())
+            self._background.put(0, self.writer.discard, step.file)
+        for _, copy in take_from(step.batch):
             release(copy)
 
-    def _report_stall(self, kind: str, count: int = 1) -> None:
-        silence = f"The disk has not answered for {background.PATIENCE_SECONDS:g} s"
-        self.faults.report(kind, f"{silence}; data is dropped until it does", count=count)
+
+def _silence() -> str:
+    seconds = background.PATIENCE_SECONDS
+    return f"The disk has not answered for {seconds:g} s; data is dropped until it does"
 
 
 @lru_cache(maxsize=1 << 16)

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from smdebug_lite.core.log import logger
+
 _ANY = "any"
 
 
@@ -70,6 +72,9 @@ def run(
         raise click.UsageError(f"There is no script {script!r}. {hint}")
     if given["resume"] and not out:
         raise click.UsageError("Name the run to continue: --resume needs --out.")
+    for flag, own in (("--out", out), ("--stop-on", stop_on)):
+        if not own and flag in (argument.partition("=")[0] for argument in args):
+            logger.info("%s goes to the script. If it is meant for `run`, put it first.", flag)
     stops = checked_stop_on([name for name in stop_on if name != _ANY] or None)
     stops += checked_stop_on(_ANY in stop_on)
     options = {k: v for k, v in given.items() if v is not None and v is not False}

@@ -61,7 +61,6 @@ RUN_ORDER = "SMDEBUG_RUN"
 RANK = "RANK"
 LOCAL_RANK = "LOCAL_RANK"
 WORLD_SIZE = "WORLD_SIZE"
-LOCAL_RANK = "LOCAL_RANK"
 LOCAL_WORLD_SIZE = "LOCAL_WORLD_SIZE"
 
 # Set by torchrun. They tell a job's own workers and restarts from another job.

@@ -6,8 +6,9 @@ import contextlib
 import json
 import os
 import platform
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
+from smdebug_lite.core.typed import from_fields
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.store import Store
 
@@ -26,7 +27,8 @@ def process_birth(pid: int) -> float | None:
     try:
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:
-            return process.create_time() - psutil.boot_time()
+            boot = psutil.boot_time()  # First: psutil 5 adds the one that it gave last.
+            return process.create_time() - boot
     except (psutil.Error, ValueError, TypeError, OverflowError):
         pass
     return None
@@ -56,7 +58,7 @@ class Attempt:
     job: str = ""
     launcher: str = ""
     restart: int = 0
-    signal: str = ""  # "SIGTERM" if that is known to have ended it. A reader fills this in.
+    signal: str = ""  # "SIGTERM" if that ended it, after all that it had recorded was written.
 
     def is_running(self) -> bool | None:
         """Whether its process is still recording; None if that is on another machine."""
@@ -74,22 +76,12 @@ class Attempt:
         return json.dumps(content, indent=1).encode()
 
 
-def sigterm_file(attempt_file: str) -> str:
-    """Where a watched rank's stack is written as SIGTERM ends it."""
-    return attempt_file.removesuffix(".json") + ".sigterm"
-
-
 def read_attempt(store: Store, key: str) -> Attempt | None:
     """The attempt in one file; None if that is missing or unreadable."""
     try:
-        content = json.loads(store.read(key))
-        attempt = Attempt(**{f.name: content[f.name] for f in fields(Attempt) if f.name in content})
+        return from_fields(Attempt, json.loads(store.read(key)))
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         return None
-    with contextlib.suppress(OSError):
-        if attempt.end_us is None and attempt.world_size != 1 and store.size(sigterm_file(key)):
-            attempt.signal = "SIGTERM"
-    return attempt
 
 
 def read_attempts(store: Store) -> list[Attempt]:

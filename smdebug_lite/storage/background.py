@@ -107,8 +107,8 @@ class Background:
 
     def close(self) -> bool:
         """Finish the jobs and end the thread. False if it is stalled, and so left behind."""
-        self._stopping = True
         drained = self.drain()
+        self._stopping = True
         self.wake()
         if drained:
             self._thread.join(PATIENCE_SECONDS)
@@ -120,7 +120,7 @@ class Background:
         return held < self._max_bytes or not self._jobs
 
     def _wait(self, ready: Callable[[], bool]) -> bool:
-        if self.stalled:
+        if self.stalled or not self._thread.is_alive():
             return ready()
         self.wake()
         seen, quiet_seconds = self._progress, 0.0

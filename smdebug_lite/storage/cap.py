@@ -50,6 +50,7 @@ class RunCap:
         self._latest: deque[_Step] = deque()
         self._counts: Counter[ModeKeys] = Counter()
         self._held = 0
+        self.removed_steps = 0  # Of those that this attempt wrote.
         self._knows_earlier = not attempt.number
         self._next_look = 0.0
         store.segment_bytes = min(store.segment_bytes, cap_bytes // 64 // attempt.world_size)
@@ -121,11 +122,14 @@ class RunCap:
                 self._count(mode, step, nbytes, captured)
 
     def _remove(self, step: _Step) -> None:
+        self._held -= step.nbytes
+        if not self._store.exists(layout.index_file(step.step, self._attempt.worker)):
+            return
         for key in (layout.index_file, layout.event_file):
             self._store.remove(key(step.step, self._attempt.worker))
         with contextlib.suppress(OSError):  # Unless another worker's file is in it.
             os.rmdir(os.path.dirname(self._store.path(layout.event_file(step.step, ""))))
-        self._held -= step.nbytes
+        self.removed_steps += step.step >= self._attempt.first_step
         self._note("steps")
 
     def _note(self, what: str) -> None:

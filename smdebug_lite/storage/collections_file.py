@@ -41,7 +41,7 @@ class CollectionsFile:
 
     def flush(self) -> None:
         """Rewrite the file if anything has changed."""
-        if self.changed:
+        if self.changed and self._meta:  # A worker that saves nothing has no file.
             for name, entry in self._entries.items():
                 entry["tensor_names"] = sorted({*entry["tensor_names"], *self._members[name]})
             content = {"collections": self._entries, "_meta": self._meta}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import platform
@@ -32,6 +33,8 @@ _SIGNS_OF_USE = (layout.END_MARKER, layout.INDEX, layout.COLLECTIONS)
 # How long another worker may take from making a small file to filling it.
 _FILLING_SECONDS = 5.0
 _UNKNOWN_LAUNCH = Launch()
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_BLOCK_BYTES = 4096
 
 
 class FolderTaken(SMDebugRuntimeError):
@@ -52,13 +55,10 @@ def begin_attempt(
         os.makedirs(store.path(layout.ATTEMPTS), exist_ok=True)
         try:
             # Of two processes that start at once, only one can create this file.
-            store.create(layout.attempt_file(attempt.number, worker), attempt.encode())
+            _create_whole(store, layout.attempt_file(attempt.number, worker), attempt.encode())
         except FileExistsError:
             raise _in_use(store, None) from None
-        with contextlib.suppress(FileExistsError):
-            store.create(layout.RUN_FILE, json.dumps({"format_version": FORMAT_VERSION}).encode())
-        if alone:
-            store.put(layout.CLAIM, b"")  # Keeps smdebug itself out.
+        _mark_as_run(store, alone)
     except OSError as error:
         raise SMDebugRuntimeError(
             f"Cannot write to out_dir {store.root}: {error.strerror}. Choose a folder that this "
@@ -93,12 +93,30 @@ def plan_attempt(
     return attempt
 
 
+def note_attempt(store: LocalStore, attempt: Attempt) -> None:
+    """Bring the attempt's file up to date, even on a full disk: it says what was lost."""
+    key, data = layout.attempt_file(attempt.number, attempt.worker), attempt.encode()
+    try:
+        store.put(key, data)
+    except OSError as error:
+        if error.errno not in _NO_ROOM or len(data) > _BLOCK_BYTES:
+            raise
+        with open(store.path(key), "r+b", buffering=0) as file:  # It has its block already.
+            file.write(data.ljust(store.size(key)))
+
+
+def restore_attempt(store: LocalStore, attempt: Attempt) -> None:
+    """Make the folder a run again, after it was deleted under the job."""
+    _mark_as_run(store, attempt.world_size == 1)
+    note_attempt(store, attempt)
+
+
 def end_attempt(store: LocalStore, attempt: Attempt, num_workers: int) -> None:
     """Record the attempt's end and, if it is the last worker to end, the job's."""
     attempt.end_us = now_us()
     store.remove(layout.CLAIM)
     try:
-        store.put(layout.attempt_file(attempt.number, attempt.worker), attempt.encode())
+        note_attempt(store, attempt)
     finally:  # The marker is empty, so it may fit on a disk that is full.
         latest = {worker: number for number, worker in _attempt_names(store)}
         present = {worker for worker, number in latest.items() if number >= attempt.number}
@@ -123,6 +141,28 @@ def read_format_version(store: Store) -> int:
         return int(json.loads(store.read(layout.RUN_FILE))["format_version"])
     except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return 0
+
+
+def _mark_as_run(store: LocalStore, alone: bool) -> None:
+    if not store.exists(layout.RUN_FILE):
+        content = json.dumps({"format_version": FORMAT_VERSION}).encode()
+        with contextlib.suppress(FileExistsError):
+            _create_whole(store, layout.RUN_FILE, content)
+    if alone:
+        store.put(layout.CLAIM, b"")  # Keeps smdebug itself out.
+
+
+def _create_whole(store: LocalStore, key: str, data: bytes) -> None:
+    """As `store.create`, but a kill leaves no empty file, where the file system has hard links."""
+    draft = f"{key}.{os.urandom(4).hex()}{layout.GROWING}"
+    try:
+        store.create(draft, data)
+        try:
+            os.link(store.path(draft), store.path(key))
+        except OSError:
+            store.create(key, data)  # Raises FileExistsError in its turn.
+    finally:
+        store.remove(draft)
 
 
 def _attempt_names(store: LocalStore) -> list[tuple[int, str]]:

@@ -19,6 +19,7 @@ from smdebug_lite.core.records import Scalar
 from smdebug_lite.exceptions import DamagedRecord, SMDebugValueError
 from smdebug_lite.storage import layout, tfrecord
 from smdebug_lite.storage.events import DTYPE_CODES
+from smdebug_lite.storage.segments import Segments
 from smdebug_lite.storage.store import LocalStore, Store
 
 _BLOCK_START = b'{"name": '
@@ -44,9 +45,7 @@ class SeriesWriter:
     """Collects scalars and appends them in blocks."""
 
     def __init__(self, store: LocalStore, attempt: int, worker: str) -> None:
-        self._store, self._attempt, self._worker = store, attempt, worker
-        self._segment = 0
-        self._segment_bytes = 0
+        self.segments = Segments(store, lambda n: layout.series_file(attempt, n, worker))
         self._blocks: dict[str, list[tuple[np.dtype, list[Any]]]] = defaultdict(list)
         self.pending = 0
         self.names: set[str] = set()  # Of the series that have a value on disk.
@@ -78,20 +77,12 @@ class SeriesWriter:
             for name, blocks in self._blocks.items()
             for dtype, rows in blocks
         )
-        names = list(self._blocks)
+        names, count = list(self._blocks), self.pending
         self._blocks.clear()
         self.pending = 0
-        if self._segment_bytes >= self._store.segment_bytes:
-            self._segment, self._segment_bytes = self._segment + 1, 0
-        key = layout.series_file(self._attempt, self._segment, self._worker)
-        try:
-            self._store.append(key, (data,))
-            self._segment_bytes += len(data)
-            self.names.update(names)
-        except OSError:
-            if self._store.exists(key):  # A torn record would hide whatever came after it.
-                self._segment_bytes = self._store.segment_bytes
-            raise
+        self.segments.turn()
+        self.segments.append(data, count)
+        self.names.update(names)
 
 
 class Block(NamedTuple):

@@ -6,6 +6,8 @@ atomically, so whatever a reader can list it can read. No file stays open betwee
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -42,6 +44,7 @@ class StepFile:
         self.index = StepIndex(at, time_us=time_us)
         self.key = layout.event_file(at.step, worker)
         self.discarded = False
+        self.settled = False  # It was published or discarded, and takes nothing more.
         self._store = store
         self._worker = worker
         self._encoder = TensorEncoder(at, time_us / 1e6)
@@ -96,10 +99,12 @@ class StepFile:
 
     def discard(self) -> None:
         """Give the step up, and free the disk space that it took."""
-        self.discarded = True
+        self.discarded = self.settled = True
         self._buffer.clear()
         self._store.remove(self.key + layout.GROWING)
         self._store.remove(self.key)
+        with contextlib.suppress(OSError):  # Unless another worker's file is in it.
+            os.rmdir(os.path.dirname(self._store.path(self.key)))
 
     def _add_record(self, record: bytes) -> Extent:
         start = self._size

@@ -87,6 +87,11 @@ class SummaryWriter:
         """Write what is left, with the series' names. `whole` says that nothing gets deleted."""
         self._write({"closed": whole, "series": sorted(series)})
 
+    def abandon(self) -> None:
+        """Remove the file and write no more, since steps that it lists may be gone."""
+        self._stopped = True
+        self._store.remove(self._key)
+
     def _number(self, index: StepIndex, data: bytes) -> int:
         digest = hashlib.sha256(split_index(data)[1] + repr(index.mirrors).encode()).digest()
         if digest not in self._numbers:
@@ -112,7 +117,8 @@ class SummaryWriter:
                 self._store.append(self._key, (record,), fresh=not self._written)
                 self._stopped, self._written = False, self._written + len(record)
         except OSError:
-            pass
+            if not self._written:
+                self._store.remove(self._key)
 
 
 def _extend(row: list[Any] | None, step: int, mode_step: int) -> bool:

@@ -53,7 +53,7 @@ class TensorBoardFile:
         if not records:
             return
         name, self._name = self._name, None
-        if name is None:
+        if name is None or not self._store.exists(name):
             name = f"{now_us()}_{os.getpid()}_{platform.node()}.tfevents"
             first = event_class()(wall_time=now_us() / 1e6, file_version="brain.Event:2")
             records.insert(0, tfrecord.frame(first.SerializeToString()))

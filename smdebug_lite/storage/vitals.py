@@ -19,6 +19,7 @@ import numpy as np
 from smdebug_lite.core.vitals import Layout
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import tfrecord
+from smdebug_lite.storage.segments import Segments
 from smdebug_lite.storage.store import LocalStore, Store
 
 FOLDER = "vitals"
@@ -43,32 +44,21 @@ def pack(layout: Layout, rows: list[Row]) -> np.ndarray:
 
 
 class VitalsWriter:
-    """Appends blocks of rows. After an OSError those are gone, and a new segment is begun."""
+    """Appends blocks of rows. After an OSError those are gone."""
 
     def __init__(self, store: LocalStore, attempt: int, worker: str) -> None:
-        self._store, self._attempt, self._worker = store, attempt, worker
-        self._segment = self._segment_bytes = 0
+        self.segments = Segments(store, lambda n: f"{FOLDER}/{attempt:06}_{n:06}_{worker}.vitals")
         self._described: dict[Layout, int] = {}
 
     def write(self, blocks: dict[Layout, np.ndarray]) -> None:
         """Append a block for each layout, in one write."""
-        if self._segment_bytes >= self._store.segment_bytes:
-            self._segment, self._segment_bytes = self._segment + 1, 0
-            self._described.clear()
-        records = []
+        records, described = [], {} if self.segments.turn() else self._described.copy()
         for layout, rows in blocks.items():
-            head = {} if layout in self._described else dataclasses.asdict(layout)
-            head["layout"] = self._described.setdefault(layout, len(self._described))
+            head = {} if layout in described else dataclasses.asdict(layout)
+            head["layout"] = described.setdefault(layout, len(described))
             records.append(tfrecord.frame(json.dumps(head).encode() + b"\n" + rows.tobytes()))
-        key = f"{FOLDER}/{self._attempt:06}_{self._segment:06}_{self._worker}.vitals"
-        if self._segment_bytes and not self._store.exists(key):  # It was deleted, layouts and all.
-            self._segment_bytes = self._store.segment_bytes
-            self.write(blocks)
-            return
-        data, written = b"".join(records), self._segment_bytes
-        self._segment_bytes = self._store.segment_bytes
-        self._store.append(key, (data,))
-        self._segment_bytes = written + len(data)
+        self.segments.append(b"".join(records), sum(map(len, blocks.values())))
+        self._described = described
 
 
 class VitalsReader:

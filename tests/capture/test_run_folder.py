@@ -122,7 +122,7 @@ def test_a_folder_that_is_deleted_mid_run_is_made_again(tmp_path):
     hook.run(2, w=np.ones(100_000))
     trial = hook.finish()
     assert {step: w.sum() for step, w in trial.tensor("w").values().items()} == {3: 1e5, 4: 1e5}
-    assert trial.faults() == {"steps not written": 1}
+    assert trial.faults() == {"steps not written": 1, "steps deleted from the folder": 2}
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")

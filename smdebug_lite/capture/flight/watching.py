@@ -6,9 +6,9 @@ import os
 import sys
 from typing import Any
 
+from smdebug_lite.capture import sigterm
 from smdebug_lite.capture.flight.flight import Flight, Listener
 from smdebug_lite.capture.flight.log import CAPTURES, FlightLog
-from smdebug_lite.capture.flight.termination import TerminationNote
 from smdebug_lite.capture.hook import BaseHook
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.capture.stopping import TrainingStopped
@@ -16,8 +16,6 @@ from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.values import to_bool, to_float, to_int
 from smdebug_lite.exceptions import SMDebugValueError
-from smdebug_lite.storage import layout
-from smdebug_lite.storage.attempts import sigterm_file
 
 
 class Watching(BaseHook):
@@ -50,30 +48,24 @@ class Watching(BaseHook):
         self._stall_seconds = to_float("stall_seconds", stall_seconds, positive=True)
         self._listener = listener
         self._flight: Flight | None = None
-        self._termination: TerminationNote | None = None
         self._earlier_error = id(getattr(sys, "last_value", None))
         super().__init__(out_dir, export_tensorboard=export_tensorboard, **hook_options)
 
-    def close(self) -> None:
-        if self._closed:
-            return
+    def _close(self) -> None:
         flight = self._flight
         # Python keeps the exception that ended the script, and so does a notebook's kernel.
         error = getattr(sys, "last_value", None)
         if flight and id(error) != self._earlier_error:
             flight.note_error(error, fatal=True)
-        try:
-            super().close()
-        finally:
-            self._flight = None
-            if self._termination:
-                self._termination.close()
-            if flight:
-                flight.close()
-                if self._listener:
-                    self._listener.on_close()
+        super()._close()
+        self._flight = None
+        if flight:
+            flight.close()
+            if self._listener:
+                self._listener.on_close()
 
     def __exit__(self, *exception: Any) -> None:
+        sigterm.stand_still()  # The error may only be that of workers which it has ended.
         if self._flight:
             self._flight.note_error(exception[1], fatal=True)
         self.close()
@@ -91,9 +83,6 @@ class Watching(BaseHook):
         self._flight = Flight(
             log, self._profiler, self._listener, self._overhead_budget, self._stall_seconds
         )
-        if log and self._flight.has_peers:
-            key = layout.attempt_file(log.attempt.number, log.attempt.worker)
-            self._termination = TerminationNote(log.store.path(sigterm_file(key)))
 
     def _begin_step(self) -> OpenStep | None:
         if self._listener and self._flight:
@@ -107,9 +96,7 @@ class Watching(BaseHook):
         return super()._due_stop(mode)
 
     def _disown(self) -> None:
-        if self._termination:
-            self._termination.let_go()
-        self._flight = self._listener = self._termination = None
+        self._flight = self._listener = None
         super()._disown()
 
     def _summarise(self, recorder: Recorder) -> None:
