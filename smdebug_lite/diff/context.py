@@ -12,6 +12,7 @@ import numpy as np
 
 from smdebug_lite.core.collection import Collection
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.phases import PHASE_OF_SPAN
 from smdebug_lite.core.vitals import PARAMETERS, STEPS, StepVitals
 from smdebug_lite.diff.order import is_learning_rate
 from smdebug_lite.diff.results import Contrast
@@ -22,14 +23,7 @@ from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE
 from smdebug_lite.rules.profiles import Spans, step_mode, step_of
 
 _PHASES = [f.removesuffix("_seconds") for f in StepVitals._fields if f.endswith("_seconds")]
-_SPAN_PHASES = {
-    "DataLoaderIter": "data",
-    "DataIterator": "data",
-    "Forward": "forward",
-    "Backward": "backward",
-    "Optimizer": "optimizer",
-    COMMUNICATION_PHASE: "communication",
-}
+_SPAN_PHASES = {**PHASE_OF_SPAN, COMMUNICATION_PHASE: "communication"}
 _MAX_SPANS = 20_000
 # How much the records of equal tensors may differ in length; the second if only one has a seal.
 _SLACK_BYTES = (2, 14)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from smdebug_lite.report.timeline import PHASES as TIMELINE_PHASES
+from smdebug_lite.core.phases import PHASE_OF_SPAN
 from smdebug_lite.report.timeline import Process
 from smdebug_lite.trials.vitals import Vitals
 
@@ -60,7 +60,7 @@ class Steps:
         # The time in which profiling was off belongs to no step.
         seconds = np.where(np.diff(steps, prepend=steps[:1] - 1) == 1, seconds, ends - starts)
         columns = {"step_seconds": seconds, "other_seconds": seconds}
-        for phase in dict.fromkeys(TIMELINE_PHASES.values()):
+        for phase in dict.fromkeys(PHASE_OF_SPAN.values()):
             begun, took = process.phase(phase).T
             owners = np.searchsorted(ends, begun, "right")
             own = np.minimum(np.bincount(owners, took, len(ends) + 1)[:-1], seconds)

@@ -9,20 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from smdebug_lite.core.phases import PHASE_OF_SPAN
 from smdebug_lite.report.operators import Operators, is_operator
 from smdebug_lite.rules.detector import Detector
 from smdebug_lite.rules.findings import Finding
 from smdebug_lite.rules.profiles import Sample, stands_for, step_mode, step_of
 from smdebug_lite.storage.trace_reader import TraceEvent, whole_number
 
-# The timeline's phases under the names of the vitals.
-PHASES = {
-    "DataLoaderIter": "data",
-    "DataIterator": "data",
-    "Forward": "forward",
-    "Backward": "backward",
-    "Optimizer": "optimizer",
-}
 OVERALL = ""
 
 
@@ -73,8 +66,8 @@ class Timeline(Detector):
 
     def span(self, event: TraceEvent) -> None:
         phase, duration = event.event_phase, event.duration
-        if phase in PHASES:
-            self.processes[event.node_id].phase_rows[PHASES[phase]].extend(
+        if phase in PHASE_OF_SPAN:
+            self.processes[event.node_id].phase_rows[PHASE_OF_SPAN[phase]].extend(
                 (event.start_time, duration)
             )
         elif mode := step_mode(event):

@@ -112,7 +112,7 @@ class Saved:
         return float(reduce_array(flat, (op, absolute)))
 
     def _ask(self, query: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """Of a sharded tensor, the whole. To a rule, what is gone is the same as what is damaged."""
+        """Of a sharded tensor, the whole. To a rule, what is gone counts as damaged."""
         whole = self._part is not None and self.name in self._part.shards
         try:
             return query(self.at.step, *args, worker=None if whole else self.worker, **options)
