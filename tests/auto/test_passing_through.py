@@ -37,7 +37,7 @@ def test_a_script_cannot_tell_the_difference(target, tmp_path):
     (code, out, err), under_run = results
     assert "the site has its own 'typed' b'inherited'" in out
     assert under_run[:2] == (code, out)
-    assert under_run[2].startswith(err)
+    assert under_run[2].partition("put it first.\n")[2].startswith(err)
     verdict = under_run[2].removeprefix(err)
     assert "exit status 1" in verdict
     assert "No training step was seen" in verdict
@@ -114,6 +114,14 @@ def test_smdebug_is_this_package_also_in_a_spawned_worker(tmp_path):
     assert (code, out) == (0, "True True\nsmdebug.mxnet\n"), err
 
 
+def test_an_option_of_ours_after_the_script_is_pointed_out(tmp_path):
+    jobs.write_script(tmp_path, "import sys; print(*sys.argv[1:])")
+    arguments = ["--out", "run", "train.py", "--out", "own", "--stop-on=any"]
+    code, out, err = jobs.finish(jobs.start_run(tmp_path, *arguments))
+    assert (code, out) == (0, "--out own --stop-on=any\n")
+    assert "--stop-on goes to the script" in err and "--out goes" not in err
+
+
 def test_a_framework_that_cannot_be_patched_costs_a_warning(tmp_path):
     (tmp_path / "torch.py").write_text("lit = True")
     jobs.write_script(tmp_path, "import torch; print(torch.lit, type(torch.__loader__).__name__)")
@@ -128,6 +136,7 @@ def test_a_framework_that_cannot_be_patched_costs_a_warning(tmp_path):
         (["trian.py"], "There is no script 'trian.py'"),
         (["python", "train.py"], "Leave `python` out"),
         (["--stop-on", "NonFinite", "train.py", "--json"], "Closest: 'NonFiniteOrigin'"),
+        (["--stop-on", "nan", "train.py"], "NonFiniteOrigin, "),
         (["--resume", "train.py"], "--resume needs --out"),
         (["--out", "used", "train.py"], "already holds a run"),
         (["--out", "train.py/run", "train.py"], "Cannot write to --out"),
