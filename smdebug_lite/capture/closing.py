@@ -32,7 +32,7 @@ def despite_ctrl_c(close: Callable[[], None]) -> None:
     """One Ctrl-C waits until `close`, which can be repeated, is done. A second does not."""
     try:
         close()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):  # The latter from a signal handler of the script's.
         close()
         raise
 

@@ -237,7 +237,8 @@ class _Trap:
                 return
             self._backstop = _backstop()
             self._backstop.allow(True)
-            if not self._ours and faulthandler.unregister(_TERM):  # One of the script's, replaced.
+            # The script may have left a registration behind, with which ours would set nothing.
+            if not self._ours and faulthandler.unregister(_TERM):  # type: ignore[func-returns-value]
                 _swap(_action(0))
             if (before := _swap(self._ours or _action(self._note)))[0]:  # The script was quicker.
                 _swap(before)
