@@ -89,7 +89,7 @@ def versions(a: Side, b: Side) -> list[Contrast]:
         seen: dict[str, dict[str, None]] = defaultdict(dict)
         for attempt in side.attempts:
             for library, version in attempt.versions.items():
-                seen[library][str(version)] = None
+                seen[library][version] = None
         found.append({library: ", ".join(own) for library, own in seen.items()})
     return _contrasts(*found)
 

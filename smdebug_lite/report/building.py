@@ -45,7 +45,7 @@ def build_page(reading: Reading) -> Page:
 def _state(reading: Reading) -> str:
     if not reading.source.ended:
         return "not ended"
-    latest = {str(attempt.worker): attempt for attempt in reading.source.attempts()}
+    latest = {attempt.worker: attempt for attempt in reading.source.attempts()}
     return "cut off" if any(a.end_us is None for a in latest.values()) else "ended"
 
 

@@ -112,13 +112,9 @@ def _incidents(reading: Reading) -> Table | None:
 def _attempts(reading: Reading) -> Table | None:
     rows = []
     for attempt in reading.source.attempts()[-_MAX_ROWS:]:
-        versions = attempt.versions if isinstance(attempt.versions, dict) else {}
-        ends = (
-            t / 1e6 if isinstance(t, int) and t < 1 << 62 else None
-            for t in (attempt.start_us, attempt.end_us)
-        )
-        listed = ", ".join(f"{name} {version}" for name, version in versions.items())
-        rows.append((str(attempt.number), str(attempt.worker), *ends, listed))
+        ends = (t and t / 1e6 for t in (attempt.start_us, attempt.end_us))
+        listed = ", ".join(f"{name} {version}" for name, version in attempt.versions.items())
+        rows.append((str(attempt.number), attempt.worker, *ends, listed))
     columns = [Column("Attempt"), Column("Worker", "name"), Column("Began", "moment")]
     columns += [Column("Ended", "moment"), Column("Versions")]
     return Table("Starts of the job", columns, rows, folded=True) if rows else None

@@ -68,7 +68,7 @@ def times(reading: Reading) -> Times | None:
     known = [float(time) for ends in loop for time in ends]
     first, last = min(known, default=None), max(known, default=None)
     noted = [reading.source.started_us(), *(a.end_us for a in reading.source.attempts())]
-    known += [time_us / 1e6 for time_us in noted if isinstance(time_us, int) and time_us < 1 << 62]
+    known += [time_us / 1e6 for time_us in noted if time_us is not None]
     known += reading.sampled_s or ()
     return Times(min(known), first, last, max(known)) if known else None
 

@@ -9,7 +9,6 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -169,9 +168,11 @@ class Source:
 
     def started_us(self) -> int | None:
         """When the job began, as early as is known: at its launch, or else with its first hook."""
-        starts: list[Any] = [attempt.start_us for attempt in self.attempts()]
-        starts.append(read_note(self.store, LAUNCH_FILE).get("start_us"))
-        return min((start for start in starts if isinstance(start, int)), default=None)
+        starts = [attempt.start_us for attempt in self.attempts()]
+        launched = read_note(self.store, LAUNCH_FILE).get("start_us")
+        if isinstance(launched, int) and abs(launched) < 1 << 62:
+            starts.append(launched)
+        return min(starts, default=None)
 
     def now_us(self) -> int:
         """The wall clock, by which files are dated."""

@@ -21,7 +21,7 @@ def start_python(module: str, *arguments: str, **options: Any) -> subprocess.Pop
 
     `options` are Popen's. Streams that they do not name are closed.
     """
-    closed = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    closed: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     program = _PROGRAM.format(module=module)
     return subprocess.Popen(
         [sys.executable, "-c", program, str(Path(__file__).parents[2]), *arguments],

@@ -17,7 +17,8 @@ from smdebug_lite.exceptions import SMDebugNotImplementedError, SMDebugTypeError
 from smdebug_lite.storage.layout import GROWING
 
 Buffer = bytes | np.ndarray
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 S3 = "s3://"
 

@@ -108,7 +108,8 @@ class Scan(NamedTuple):
 
 def scan(file: BinaryIO, sealed: bool) -> Scan:
     """Check every record in little memory. Unless `sealed`, smdebug's footer passes as well."""
-    good, problem, position = set(), "", 0
+    good: set[tuple[int, int]] = set()
+    problem, position = "", 0
     while head := file.read(HEADER_BYTES):
         try:
             length = left = payload_length(head)

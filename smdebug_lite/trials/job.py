@@ -54,10 +54,10 @@ class Job:
         if self._store.remote or (not look_now and time.monotonic() < self._next_look):
             return False
         self._next_look = time.monotonic() + _LOOK_FOR_PROCESSES_SECONDS
-        latest = {str(attempt.worker): attempt for attempt in read_attempts(self._store)}.values()
+        latest = {attempt.worker: attempt for attempt in read_attempts(self._store)}.values()
         if not latest or any(attempt.is_running() is not False for attempt in latest):
             return False
-        ends = [attempt.end_us for attempt in latest if isinstance(attempt.end_us, int)]
+        ends = [attempt.end_us for attempt in latest if attempt.end_us is not None]
         self.refresh()
         return len(latest) >= self.num_workers or (
             len(ends) < len(latest) or max(ends) < (time.time() - _LATE_WORKER_SECONDS) * 1e6

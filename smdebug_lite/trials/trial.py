@@ -191,8 +191,7 @@ class Trial:
         total: Counter[str] = Counter()
         attempts = {f"{a.number} {a.worker}": a for a in read_attempts(self._run.store)}
         for attempt in attempts.values():  # Once each, whatever copies lie beside it.
-            if isinstance(attempt.faults, dict):
-                total.update({k: n for k, n in attempt.faults.items() if isinstance(n, int)})
+            total.update(attempt.faults)
         return dict(total)
 
     def vitals(self, table: str = STEPS, worker: str | None = None) -> Vitals:

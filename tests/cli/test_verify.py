@@ -36,7 +36,10 @@ def verdict(capsys):
 def test_a_sound_run(run, verdict, capsys):
     files = [path for path in run.rglob("*") if path.is_file()]
     content = verdict(run)
-    assert (content["files"], content["bytes"]) == (len(files), sum(p.stat().st_size for p in files))
+    assert (content["files"], content["bytes"]) == (
+        len(files),
+        sum(p.stat().st_size for p in files),
+    )
     assert (content["damaged"], content["unfinished"], content["foreign"]) == ({}, [], [])
     assert main(["verify", str(run)]) == 0 and "none damaged" in capsys.readouterr().out
     assert main(["verify", str(run / "missing")]) == 2
@@ -63,7 +66,11 @@ def test_any_file_that_is_cut_off_is_named(run, verdict):
 
 
 def test_it_names_the_tensor_and_missing_files(run, verdict):
-    first, second, third = layout.event_file(0, "worker_0"), layout.event_file(1, "worker_0"), layout.index_file(2, "worker_0")
+    first, second, third = (
+        layout.event_file(0, "worker_0"),
+        layout.event_file(1, "worker_0"),
+        layout.index_file(2, "worker_0"),
+    )
     flip(run / first, 5000)
     (run / second).unlink()
     (run / third).unlink()
@@ -78,7 +85,11 @@ def test_foreign_and_unfinished_files_are_no_damage(run, verdict):
     for key in foreign + unfinished:
         (run / key).write_bytes(b"\0\xff")
     content = verdict(run)
-    assert (content["damaged"], content["foreign"], content["unfinished"]) == ({}, foreign, unfinished)
+    assert (content["damaged"], content["foreign"], content["unfinished"]) == (
+        {},
+        foreign,
+        unfinished,
+    )
 
 
 @pytest.mark.parametrize("name", ["pytorch_save_all", "keras_fit", "pytorch_profiler"])

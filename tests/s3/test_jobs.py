@@ -134,3 +134,18 @@ def test_two_ranks_are_stopped_through_s3_at_one_step(bucket, tmp_path, hosts):
     for worker in ("worker_0", "worker_1"):
         assert trial.vitals(worker=worker).steps.tolist() == list(range(first))
     assert main(["verify", bucket.run]) == 0
+
+
+def test_the_trial_of_a_killed_job_waits_for_its_upload(bucket, server, tmp_path, pytestconfig):
+    (tmp_path / "zeros.py").write_text(f"{ZEROS}hook.flush()\nimport os\nos._exit(9)")
+    jobs = []
+
+    def hold_up(request):
+        if request["REQUEST_METHOD"] == "PUT" and ".probe" not in request["PATH_INFO"]:
+            wait_until(lambda: jobs and jobs[0].returncode is not None)
+
+    server.interfere = hold_up
+    config, env = DebuggerHookConfig(bucket.run), {"PYTHONPATH": str(pytestconfig.rootpath)}
+    jobs.append(job := launch(tmp_path / "zeros.py", config, env=env))
+    wait_until(lambda: job.returncode == 9)
+    assert job.trial.path == job.out_dir and job.wait(120) == 9

@@ -266,3 +266,37 @@ def test_a_key_that_no_file_can_have_is_passed_over(bucket):
         S3Store(bucket.run).put(key, b"1")
     mirror = Mirror.of(bucket.run)
     assert list(LocalStore(mirror.folder).walk()) == [("system/a.json", 1)]
+
+
+def test_a_failure_of_any_kind_is_told_and_tried_again(bucket, own_spool, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("The refreshed credentials are still expired.")
+
+    record(own_spool.run.root, 1)
+    serving = uploader.Uploader(own_spool)
+    with monkeypatch.context() as patch:
+        patch.setattr(S3Store, "put", fail)
+        assert not serving._pass(everything=True)
+    assert b"still expired" in own_spool.files.read(spool.STATUS) and serving._pass(everything=True)
+    assert_whole(bucket.run, 1)
+
+
+def test_an_attempts_end_never_arrives_before_its_last_scalars(bucket, tmp_path, monkeypatch):
+    hook = ToyHook(tmp_path / "a")
+    hook.save_scalar("x", 0)
+    hook.flush()
+    upload = Upload(LocalStore(str(tmp_path / "a")), S3Store(bucket.run), lambda nbytes: None)
+    upload.send(everything=False)
+    upload.sent.pop(attempt := layout.attempt_file(0, "worker_0"))  # As though it were due again.
+    keys = upload._keys
+
+    def end_meanwhile(tops):
+        hook.save_scalar("y", 1)
+        hook.close()
+        return keys(tops)
+
+    monkeypatch.setattr(upload, "_keys", end_meanwhile)
+    upload.send(everything=False)
+    assert read_attempt(S3Store(bucket.run), attempt).end_us
+    series = layout.series_file(0, 0, "worker_0")
+    assert bucket.read(f"run/{series}") == (tmp_path / "a" / series).read_bytes()

@@ -1,4 +1,4 @@
-"""A run from a stranger: it leads nowhere outside itself, blocks nothing and takes little memory."""
+"""A stranger's run: it leads nowhere outside itself, blocks nothing and takes little memory."""
 
 import contextlib
 import json
@@ -129,7 +129,9 @@ def test_fuzzed_records_and_indexes_raise_only_our_errors(run, key, cases):
         records = [] if key == INDEX else list(tfrecord.read_records(file))
     clean = describe(create_trial(run))
     for _ in range(cases):
-        (run / key).write_bytes(resealed(records, generator) if records else mutated(original, generator))
+        (run / key).write_bytes(
+            resealed(records, generator) if records else mutated(original, generator)
+        )
         try:
             trial = create_trial(run)
             assert trial.tensor("weight").value(2).tolist() == [2] * 3

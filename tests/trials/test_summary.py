@@ -21,7 +21,9 @@ SUMMARY = layout.summary_file(0, "worker_0")
 
 
 def record(folder, turns=((modes.TRAIN, 9, 2),), interval=1, **options):
-    with ToyHook(folder, save_config=SaveConfig(save_interval=interval), save_all=True, **options) as hook:
+    with ToyHook(
+        folder, save_config=SaveConfig(save_interval=interval), save_all=True, **options
+    ) as hook:
         for mode, steps, size in turns:
             hook.set_mode(mode)
             for _ in range(steps):

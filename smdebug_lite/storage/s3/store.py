@@ -161,7 +161,8 @@ class S3Store(Store):
             )
 
     def _names(self, folder: str, beginning: str) -> set[str]:
-        folder, keys = f"{folder}/" if folder else "", []
+        folder = f"{folder}/" if folder else ""
+        keys: list[str] = []
         for page in self._pages(folder + beginning, Delimiter="/"):
             keys += map(self._note, page.get("Contents", ()))
             keys += (p["Prefix"][len(self._prefix) : -1] for p in page.get("CommonPrefixes", ()))

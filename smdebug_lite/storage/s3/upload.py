@@ -130,7 +130,8 @@ class Upload:
                 self._put(*index)
 
         for start in range(0, len(steps), _STEPS_AT_ONCE):
-            batch, by_worker = steps[start : start + _STEPS_AT_ONCE], defaultdict(list)
+            batch = steps[start : start + _STEPS_AT_ONCE]
+            by_worker: dict[str, list[tuple[str, Version, bytes]]] = defaultdict(list)
             for (_, worker), index in zip(batch, self._remote.each(send_data, batch), strict=True):
                 by_worker[worker] += [index] if index else []
             list(self._remote.each(send_indexes, by_worker.values()))
