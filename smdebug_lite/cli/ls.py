@@ -114,7 +114,7 @@ def _echo(listing: dict[str, Any]) -> None:
         click.echo(f"  {mode:8}{_span(steps)}")
     if steps := listing["vitals"]["steps"]:
         counts = f"{counted(steps, 'step')}; {counted(listing['incidents'], 'incident')}"
-        click.echo(f"  vitals  {counts}. `smdebug-lite show RUN loss` lists one of them.")
+        click.echo(f"  vitals  {counts}. Try `smdebug-lite show RUN loss`.")
     if lost := ", ".join(f"{number} {kind}" for kind, number in listing["faults"].items()):
         output.echo_paragraph(f"The recorder reported: {lost}.", indent=2, fg="yellow")
     click.echo()

@@ -51,7 +51,8 @@ def test_nothing_planted_reaches_the_page(diverged):
     content = everything_in(diverged.file.read_text())
     assert b"layers.first.weight" in content
     assert [secret for secret in SECRETS.values() if secret.encode() in content] == []
-    assert b"_input_" not in content and b"capture/" not in content
+    # The verdict may say where a batch lies, but no captured tensor is drawn or listed.
+    assert b"_input_" not in content and b"capture/" not in content.replace(b"capture/batch/*", b"")
 
 
 def test_a_rules_exception_stays_out(tmp_path, monkeypatch):
