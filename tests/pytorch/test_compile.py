@@ -1,6 +1,6 @@
 import copy
-import warnings
 import pickle
+import warnings
 from collections import OrderedDict
 from types import SimpleNamespace
 
@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from smdebug_lite.pytorch import modes
-from tests.pytorch.toys import Mlp, assert_saved, batch, sgd, states_without_hook, train
+from tests.pytorch.toys import Mlp, assert_saved, batch, sgd, state, states_without_hook, train
 
 PARAMETERS = ["weights", "biases", "gradients"]
 
@@ -143,10 +143,16 @@ def test_a_compiled_forward_method_and_a_compiled_loss(hooked, finish, graphs):
 def test_a_compiled_optimizer_step_leaves_each_step_its_own_gradients(hooked, finish):
     torch.compiler.reset()
     model = Mlp()
-    expected = states_without_hook(copy.deepcopy(model), 4)
-    hook, optimizer = hooked(model, every=2, include_collections=PARAMETERS), sgd(model)
-    step = torch.compile(lambda: optimizer.step(), backend="eager")
-    train(model, SimpleNamespace(step=step, zero_grad=optimizer.zero_grad), 4)
+
+    def compiled_sgd(model):  # It may round in another way than the plain one.
+        optimizer = sgd(model)
+        step = torch.compile(lambda: optimizer.step(), backend="eager")
+        return SimpleNamespace(step=step, zero_grad=optimizer.zero_grad)
+
+    twin, expected = copy.deepcopy(model), []
+    train(twin, compiled_sgd(twin), 4, lambda k: expected.append(state(twin)))
+    hook = hooked(model, every=2, include_collections=PARAMETERS)
+    train(model, compiled_sgd(model), 4)
     trial = finish(hook)
     for k in (0, 2):
         assert_saved(trial, k, expected[k])
