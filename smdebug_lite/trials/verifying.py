@@ -90,8 +90,6 @@ class _Verifier:
             return lambda key: CollectionManager.from_json(self._store.read(key))
         if folder == incidents.FOLDER and name[:6].isdecimal() and name.endswith((".json", ".txt")):
             return lambda key: None  # They are parsed below.
-        if folder == layout.ATTEMPTS and name.endswith(".sigterm"):
-            return lambda key: None
         if folder.startswith(f"{layout.EVENTS}/") and name.endswith(".tfevents") and name[0] != ".":
             return self._verdict.unfinished.append  # No index lists it.
         appended = (layout.SERIES, vitals.FOLDER, layout.SUMMARY)
