@@ -67,7 +67,7 @@ class Follower:
         self._engine.advance()
         before, self._seen = self._seen, (len(self._source.trial.vitals()), self._incident_files())
         # Among several workers, one's silence may be the news.
-        alone = len(self._source.trial._run.vitals.workers()) < 2
+        alone = len(self._source.run.vitals.workers()) < 2
         if self._seen == before and alone and not self._detectors:
             return
         findings = self._findings(ended=False)

@@ -13,6 +13,8 @@ class ModeKeys(Enum):
     PREDICT = 3
     GLOBAL = 4
 
+    __hash__ = object.__hash__  # Members are singletons. Enum's own is a call in Python.
+
 
 def as_mode(mode: object) -> ModeKeys:
     """Return `mode` as a member of the enum, which may be given by name in any letter case."""

@@ -50,7 +50,7 @@ class Reading:
         )
         engine.advance(job_is_gone)
         engine.finish()
-        self.damaged = engine._samples.damaged | engine._spans.damaged  # The profiler's files.
+        self.damaged = engine.damaged_profiles
         self.timeline.operators.read_traces(source.profiler_dir, self.on_damage)
         self.profiler_findings = by_weight(d.finding for d in profiler if d.finding)
         asked = self.profiler_findings if parameters is not None else []

@@ -11,6 +11,7 @@ import heapq
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,11 @@ class Engine:
     def done(self) -> bool:
         """Whether the job has ended, or every rule has its answer."""
         return self.source.ended or not self._active
+
+    @property
+    def damaged_profiles(self) -> set[Path]:
+        """The profiler's files that could not be read."""
+        return self._samples.damaged | self._spans.damaged
 
     def advance(self, job_is_gone: bool = False) -> None:
         """Show the rules what the job has written since the last call."""

@@ -109,7 +109,7 @@ class Chart:
         return [incident for incident in found if incident.time_us >= resumed_us] or found
 
     def issue(
-        self, rule: str, step: int, where: str | None, message: str, advice: str, **evidence: Any
+        self, rule: str, step: int, where: str | None, message: str, advice: str, /, **evidence: Any
     ) -> Finding:
         """A finding at a training step."""
         at = np.flatnonzero(self._vitals.steps == step)

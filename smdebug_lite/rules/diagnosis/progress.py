@@ -19,6 +19,7 @@ from smdebug_lite.rules.diagnosis.chart import (
 )
 from smdebug_lite.rules.diagnosis.losses import Curve, curves
 from smdebug_lite.rules.findings import Finding
+from smdebug_lite.trials.trial import run_of
 
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 _LEAST_EVALUATIONS = 5
@@ -124,7 +125,7 @@ def evaluations(chart: Chart) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _logged_evaluations(chart: Chart) -> tuple[np.ndarray, np.ndarray]:
-    own, scalars = chart.vitals(STEPS), chart.trial._run.scalars
+    own, scalars = chart.vitals(STEPS), run_of(chart.trial).scalars
     for name in sorted(scalars):
         series = scalars[name].get(chart.worker)
         if series and len(own) and "loss" in name.lower() and _HELD_OUT.search(name):

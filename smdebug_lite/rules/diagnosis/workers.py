@@ -15,6 +15,7 @@ from smdebug_lite.rules.detector import some
 from smdebug_lite.rules.diagnosis.chart import Chart
 from smdebug_lite.storage.attempts import Attempt, read_attempts
 from smdebug_lite.trials import Trial
+from smdebug_lite.trials.trial import run_of
 from smdebug_lite.trials.vitals import Vitals
 
 # While a job runs, how long the other workers get to tell their side of an incident.
@@ -30,11 +31,11 @@ class Workers:
         incidents: dict[str, list[Incident]] = defaultdict(list)
         for incident in trial.incidents():
             incidents[incident.worker].append(incident)
-        self._follower = trial._run.vitals
+        self._follower = run_of(trial).vitals
         self._follower.refresh()
         self._with_vitals = set(self._follower.workers())
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
-        for attempt in read_attempts(trial._run.store):
+        for attempt in read_attempts(run_of(trial).store):
             self.attempts[attempt.worker].append(attempt)
         names = {*self._with_vitals, *incidents, *self.attempts} or {"worker_0"}
         self.charts = [Chart(self, name, incidents[name]) for name in sorted(names, key=_by_rank)]
