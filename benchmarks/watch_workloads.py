@@ -12,6 +12,10 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from benchmarks.harness import Timing, serve, timed
 
@@ -44,6 +48,24 @@ def _job(name: str) -> tuple[nn.Module, Callable[[], Tensor], torch.optim.Optimi
     return model, lambda: nn.functional.cross_entropy(model(x), labels), adam
 
 
+def _put_on_empty_hooks(model: nn.Module) -> None:
+    """The least that any tool pays for hearing of a step's phases and reading its loss."""
+
+    def nothing(*arguments: Any) -> None:
+        pass
+
+    def backward(roots: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Any:
+        roots[0].item()
+        return run_backward(roots, *args, **kwargs)
+
+    model.register_forward_pre_hook(nothing, with_kwargs=True)
+    model.register_forward_hook(nothing, with_kwargs=True, always_call=True)
+    register_optimizer_step_pre_hook(nothing)
+    register_optimizer_step_post_hook(nothing)
+    run_backward = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = backward
+
+
 def set_up(name: str, tool: str, folder: str) -> None:
     """Make the job, under a tool with its defaults or under none."""
     model, loss, optimizer = _job(name)
@@ -52,6 +74,8 @@ def set_up(name: str, tool: str, folder: str) -> None:
         import smdebug_lite
 
         _state["hook"] = smdebug_lite.watch(model, folder)
+    elif tool == "empty hooks":
+        _put_on_empty_hooks(model)
     elif tool == "detect_anomaly":
         _state["context"] = torch.autograd.detect_anomaly
     elif tool == "DebugUnderflowOverflow":

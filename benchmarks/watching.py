@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 from benchmarks.harness import (
@@ -20,13 +21,18 @@ PEERS = ("detect_anomaly", "DebugUnderflowOverflow", "wandb.watch, every step")
 
 
 def _cost(
-    settings: Settings, job: str, warm_up: int, steps: int, rounds: int, target: float
+    settings: Settings,
+    job: str,
+    warm_up: int,
+    steps: int,
+    rounds: int,
+    target: float,
+    others: Iterable[str] = (),
 ) -> None:
     """Each contender trains on in its own process, `steps` at a turn."""
     with ExitStack() as stack:
-        jobs = {
-            name: stack.enter_context(Remote(WORKLOADS)) for name in ("bare", "control", "watch")
-        }
+        names = ("bare", "control", "watch", *others)
+        jobs = {name: stack.enter_context(Remote(WORKLOADS)) for name in names}
         for name, process in jobs.items():
             process.call("set_up", job, name, settings.folder)
             process.call("run", warm_up)
@@ -36,6 +42,8 @@ def _cost(
     cost = ratio_of_totals(rows["watch"], rows["bare"])  # A median would miss the sampled steps.
     report("bare step", estimate(rows["bare"][:, 0] / steps).show("ms", 2, 1e3))
     report("control", ratio_of_totals(rows["control"], rows["bare"]).show())
+    for name in others:
+        report(name, ratio_of_totals(rows[name], rows["bare"]).show())
     report("watch", cost.show(), cost.at_most(target))
     report("by the recorder's own clock", f"{facts['self-timed']:.4f} x")
     background = rows["watch"][:, 1].sum() / rows["watch"][:, 0].sum()
@@ -48,7 +56,7 @@ def _cost(
 
 def watch_small(settings: Settings) -> None:
     """An MLP with a step of about 2 ms."""
-    _cost(settings, "mlp", warm_up=2048, steps=512, rounds=20, target=1.05)
+    _cost(settings, "mlp", warm_up=2048, steps=512, rounds=20, target=1.05, others=["empty hooks"])
 
 
 def watch_resnet18(settings: Settings) -> None:

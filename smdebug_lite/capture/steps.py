@@ -8,6 +8,9 @@ from smdebug_lite.core.records import StepId
 from smdebug_lite.core.save_config import StepTime
 from smdebug_lite.storage.attempts import Attempt
 
+# Quicker than their usual forms, which run Python of their own.
+_GLOBAL, _make = ModeKeys.GLOBAL, tuple.__new__
+
 
 class StepCounter:
     """Keeps its counts in an Attempt, so that a resumed job can go on from them."""
@@ -24,20 +27,20 @@ class StepCounter:
     def upcoming(self, mode: ModeKeys) -> StepId:
         """The step that would begin next in this mode."""
         step = self._attempt.next_step
-        if mode is ModeKeys.GLOBAL:
-            return StepId(step, mode, step)
-        return StepId(step, mode, self._attempt.next_mode_steps.get(mode._name_, 0))
+        mode_step = step if mode is _GLOBAL else self._attempt.next_mode_steps.get(mode._name_, 0)
+        return _make(StepId, (step, mode, mode_step))
 
     def advance(self, mode: ModeKeys) -> StepId:
         """Begin the next step."""
         self._before = self.at, self.time, self.time_us
         at = self.at = self.upcoming(mode)
-        name = mode._name_
-        self._attempt.next_step = at.step + 1
-        self._attempt.next_mode_steps[name] = at.mode_step + 1
+        step, _, mode_step = at
+        name, attempt = mode._name_, self._attempt
+        attempt.next_step, attempt.next_mode_steps[name] = step + 1, mode_step + 1
         self.time_us = now_us()
         now = self.time_us / 1e6
-        self.time = StepTime(now, self._began.get(name), self.time.first if self.time else now)
+        first = self.time.first if self.time else now
+        self.time = _make(StepTime, (now, self._began.get(name), first))
         self._began[name] = now
         return at
 

@@ -28,7 +28,7 @@ class StepVitals(NamedTuple):
     loss: float = NAN
     has_loss: float = 0
     learning_rate: float = NAN
-    # Before clipping, and unscaled. Infinite if any gradient is not finite.
+    # Unscaled; and before clipping, unless `norm_after_clipping`. Infinite if any is not finite.
     gradient_norm: float = NAN
     # From the end of the previous update to the end of this one. The phases add up to it.
     step_seconds: float = NAN
@@ -46,6 +46,8 @@ class StepVitals(NamedTuple):
     stale_gradients: float = 0  # The previous update's gradients were never cleared.
     # Waiting for other ranks. It is taken out of the phases above, and is part of the step's time.
     communication_seconds: float = NAN
+    # `gradient_norm` was taken at the update, so after whatever clipping the script does.
+    norm_after_clipping: float = 0
 
 
 class ParameterVitals(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.storage.system_file import Sample
 from smdebug_lite.storage.trace_writer import Span, Step, Thread
 
@@ -23,6 +24,7 @@ MAX_SAMPLES = 600
 MAX_JOBS = 1_000
 
 STEP_PHASE_PREFIX = "Step:ModeKeys."
+STEP_PHASES = {mode.name: f"{STEP_PHASE_PREFIX}{mode.name}" for mode in ModeKeys}
 COMMUNICATION_PHASE = "Communication"
 USER_PHASE = "User"
 WORKER_PHASE = "DataLoaderWorker"

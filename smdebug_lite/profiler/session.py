@@ -15,14 +15,12 @@ from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
-from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE, STEP_PHASE_PREFIX, Inbox, UserSpan
+from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE, STEP_PHASES, Inbox, UserSpan
 from smdebug_lite.profiler.plugs import LoaderTap, Tracer
 from smdebug_lite.profiler.ranges import ProfilingRange
 from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
 from smdebug_lite.profiler.writer import Writer
 
-# By name, since hashing the enum is a call in Python.
-_STEP_PHASES = {mode.name: f"{STEP_PHASE_PREFIX}{mode.name}" for mode in ModeKeys}
 _NO_SPAN = nullcontext()
 _open_profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()
 
@@ -158,7 +156,7 @@ class Profiler:
     def _finish_step(self, end_us: int) -> None:
         start_us, self._step_start_us = self._step_start_us, 0
         if (step := self._inbox.step) is not None:
-            phase = _STEP_PHASES[step[0]._name_]
+            phase = STEP_PHASES[step[0]._name_]
             self._inbox.add_span(phase, phase, start_us, max(start_us, end_us), step)
 
     def _use_config(self, config: ProfilerConfig | None, folder: str | None) -> None:

@@ -6,7 +6,7 @@ goes by their numbers alone, so that all ranks keep the same ones.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -46,9 +46,12 @@ class _Pace:
     def is_outlier(self, took_us: float) -> bool:
         limit_us = _OUTLIER_FACTOR * self.usual_us + _OUTLIER_US
         self.seen += 1
-        self.usual_us += (min(took_us, limit_us) - self.usual_us) / min(self.seen, _AT_EACH_END)
-        crowded = self.outliers >= _OUTLIERS_BETWEEN_RUNS and took_us < 2 * self.longest_us
-        if took_us <= limit_us or crowded:
+        among = self.seen if self.seen < _AT_EACH_END else _AT_EACH_END
+        if took_us <= limit_us:
+            self.usual_us += (took_us - self.usual_us) / among
+            return False
+        self.usual_us += (limit_us - self.usual_us) / among
+        if self.outliers >= _OUTLIERS_BETWEEN_RUNS and took_us < 2 * self.longest_us:
             return False
         self.outliers, self.longest_us = self.outliers + 1, max(self.longest_us, took_us)
         return True
@@ -62,7 +65,7 @@ class SpanThinner:
         # The latest steps, each with its spans if it was left out and may yet be wanted.
         self._latest: dict[Step, list[Span] | None] = {}
         self._order: deque[Step] = deque()
-        self._paces: dict[str, _Pace] = {}
+        self._paces: defaultdict[str, _Pace] = defaultdict(_Pace)
         self._end_us = 0
 
     def thin(self, spans: Iterable[Span], wanted: Collection[range] = ()) -> list[Span]:
@@ -92,19 +95,21 @@ class SpanThinner:
         return [span for spans in held for span in spans or ()]
 
     def _decide(self, step: Step, span: Span, wanted: Collection[range], kept: list[Span]) -> None:
-        number, pace = step[2], self._paces.setdefault(span[0], _Pace())
+        number, pace = step[2], self._paces[span[0]]
         took_us, self._end_us = span[3] - (self._end_us or span[2]), span[3]
         stride, outlier = _stride(number, WHOLE_STEPS), pace.is_outlier(took_us)
         if regular := not number // _IN_A_ROW % stride:
             pace.outliers, pace.longest_us = 0, 0
         spans = self._open.pop(step, [])
         spans.append(span if stride == 1 else (*span[:6], {STANDS_FOR: stride * regular}))
-        for cancelled in [other for other in self._open if other[1] < step[1]]:
-            del self._open[cancelled]
+        if self._open:  # Those of earlier steps were cancelled.
+            self._open = {other: held for other, held in self._open.items() if other[1] >= step[1]}
         if outlier and self._order:  # A wait for data shows as the gap after the step before.
             kept += self._latest[self._order[-1]] or ()
             self._latest[self._order[-1]] = None
-        keep = regular or outlier or pace.seen <= _AT_EACH_END or any(number in r for r in wanted)
+        keep = regular or outlier or pace.seen <= _AT_EACH_END
+        if wanted and not keep:
+            keep = any(number in steps for steps in wanted)
         kept += spans if keep else ()
         self._latest[step] = None if keep else spans
         self._order.append(step)

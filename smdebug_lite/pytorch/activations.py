@@ -23,7 +23,7 @@ def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
     """The tensors in nested tuples, lists, dicts and dataclasses, in their order."""
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         items: Any = value
     elif isinstance(value, Mapping):
         items = value.values()

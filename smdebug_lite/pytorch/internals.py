@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -15,6 +15,12 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
+is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+# Empty for as long as there is no process group, which is far quicker to see than `is_initialized`.
+process_groups: Sized = (
+    torch.distributed.distributed_c10d._pg_map if torch.distributed.is_available() else ()
+)
 
 # The function in torch.autograd through which `backward` and `grad` enter the engine.
 BACKWARD_ENTRY = "_engine_run_backward"

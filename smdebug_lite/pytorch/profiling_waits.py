@@ -23,7 +23,7 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.profiler.plugs import Patch
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.pytorch.attach import contained
-from smdebug_lite.pytorch.internals import backward_id
+from smdebug_lite.pytorch.internals import backward_id, process_groups
 
 # A backward pass that reduces nothing, as under no_sync, also takes a moment to return.
 _SHORTEST_US = 100
@@ -58,7 +58,7 @@ class Waits:
 
     def backward_begins(self, roots: tuple[Any, ...]) -> None:
         """A backward pass is about to run from these tensors."""
-        if not (self._on or self._listen()):
+        if not (self._on or (process_groups and self._listen())):
             return
         self._thread, self._open = get_ident(), None
         compiled = sys.modules.get("torch._dynamo.compiled_autograd")

@@ -139,9 +139,10 @@ class TimelineWriter:
         if step is None:
             return ""
         mode, global_step, mode_step = step
-        bounds = self._steps.setdefault(mode.name, [mode_step, mode_step])
+        name = mode._name_
+        bounds = self._steps.setdefault(name, [mode_step, mode_step])
         bounds[:] = min(bounds[0], mode_step), max(bounds[1], mode_step)
-        return f',"step_num":"{mode_step}","mode":"{mode.name}","global_step":{global_step}'
+        return f',"step_num":"{mode_step}","mode":"{name}","global_step":{global_step}'
 
     def _flush(self) -> None:
         if not self._lines:

@@ -15,7 +15,7 @@ _LAYER_POINTS = 8
 
 _GROUPS = {"seconds": "time", "bytes": "memory"}
 _NOT_DRAWN = {"has_loss", "optimizer", "trainable", "optimized", "input_dead", "input_saturated"}
-_NOT_DRAWN |= {FINGERPRINT, *PART_OF.values()}
+_NOT_DRAWN |= {"norm_after_clipping", FINGERPRINT, *PART_OF.values()}
 
 
 class VitalsCurves:

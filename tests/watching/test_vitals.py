@@ -112,6 +112,45 @@ def test_dead_and_saturated_units_also_of_functional_activations(watched):
     assert table["saturated"][0, table.layers.index("squash")] == 1
 
 
+@pytest.mark.parametrize("between", ["nothing", "in place", "through data"])
+def test_an_output_that_changes_before_the_next_layer_is_measured_again(watched, between):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 1)
+            self.first.bias.data = torch.tensor([-99.0, -99, -99, 99])
+
+        def forward(self, x):
+            hidden = self.first(x)
+            if between == "in place":
+                hidden.relu_()
+            elif between == "through data":
+                hidden.data = hidden.data.relu()
+            return self.last(hidden)
+
+    model = Net()
+    table = watched(lambda hook: train(model, sgd(model), 1), model).vitals("activations")
+    assert table["dead"][0, 0] == 0
+    assert table["input_dead"][0, 1] == (0 if between == "nothing" else 0.75)
+
+
+def test_a_norm_that_was_taken_after_clipping_is_marked(watched, reads):
+    model, unclipped = Mlp(), []
+
+    def job(hook):
+        optimizer = sgd(model)
+        for passes in (2, 2, 1, 1):  # Nothing tells that the third step's one pass is its last.
+            optimizer.zero_grad()
+            for number in range(passes):
+                model(batch(number)).square().mean().backward()
+            unclipped.append(nn.utils.clip_grad_norm_(model.parameters(), 1e-3).item())
+            optimizer.step()
+
+    steps = watched(job, model, overhead_budget=1).vitals()
+    assert steps["norm_after_clipping"].tolist() == [0, 0, 1, 0]
+    assert steps["gradient_norm"] == pytest.approx([*unclipped[:2], 1e-3, unclipped[3]], rel=1e-3)
+
+
 @pytest.mark.parametrize("loader", [False, True])
 def test_time_falls_into_its_phases(watched, loader):
     class Slow(Mlp):

@@ -73,7 +73,7 @@ class Budget:
         """The job's own time for a step."""
         self._steps += 1
         # The first steps are slow, so the mean forgets quickly while there have been few.
-        weight = max(0.02, min(1.0, 3 / self._steps))
+        weight = 0.02 if self._steps > 150 else min(1.0, 3 / self._steps)
         self._step_seconds += weight * (seconds - self._step_seconds)
         if self._steps <= 16 or not self._steps % 16:
             self._space_out()

@@ -171,12 +171,13 @@ class Flight:
         incident: Incident,
         step: OpenStep | None = None,
         *groups: tuple[Mapping[str, Any], bool],
+        text: str | None = None,
     ) -> None:
-        """Write an incident, and capture tensors into `step` as `FlightLog.capture` does."""
+        """Write an incident with `text` beside it, and `FlightLog.capture` tensors into `step`."""
         if self._log:
             if step:
                 self._log.capture(step, incident, *groups)
-            self._log.report(incident)
+            self._log.report(incident, text)
         if self._listener:
             self._listener.on_incident(incident)
 
@@ -258,6 +259,4 @@ class Flight:
             where,
             {"seconds": seconds, "between_steps": resting, "pid": os.getpid()},
         )
-        self._log.report(incident, all_stacks())
-        if self._listener:
-            self._listener.on_incident(incident)
+        self.report(incident, text=all_stacks())

@@ -55,10 +55,11 @@ class Spikes:
         )
         self._seen += 1
         if not spike:
-            weight = max(0.05, 1 / self._seen)
+            weight = 0.05 if self._seen > 20 else 1 / self._seen
             self._spread += weight * (abs(distance) * (self._seen > 1) - self._spread)
             self.level += weight * distance
-        self._peak = max(value, self._peak * 0.995)
+        faded = self._peak * 0.995
+        self._peak = value if value > faded else faded
         return spike
 
 
@@ -72,10 +73,11 @@ class Slowdown:
     def has_begun(self, seconds: float) -> bool:
         """Take in the next step's time."""
         self._seen += 1
-        slow = self._seen > _WARM_UP and seconds > max(3 * self.usual, self.usual + 0.01)
+        slow = self._seen > _WARM_UP and seconds > self.usual + 0.01 and seconds > 3 * self.usual
         self._slow = self._slow + 1 if slow else 0
         if not slow or self._slow > _SLOW_STEPS:  # A lasting pace becomes the usual one.
-            self.usual += max(0.05, min(1.0, 3 / self._seen)) * (seconds - self.usual)
+            weight = 0.05 if self._seen > 60 else min(1.0, 3 / self._seen)
+            self.usual += weight * (seconds - self.usual)
         return self._slow == _SLOW_STEPS
 
     def first_slow_step(self, step: int) -> int:

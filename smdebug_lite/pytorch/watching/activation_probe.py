@@ -59,6 +59,7 @@ class ActivationProbe:
         self._hooks = Attachments(faults)
         self._sample: ActivationSample | None = None
         self._channels_first: bool | None = None
+        self._latest: tuple[weakref.ref[Tensor], tuple[int, int, bool], Tensor] | None = None
         self._leaves: tuple[int, list[tuple[str, weakref.ref[nn.Module]]]] = (-1, [])
         self._layout = Layout(ACTIVATIONS, ActivationVitals._fields)
 
@@ -73,7 +74,7 @@ class ActivationProbe:
 
     def end(self) -> ActivationSample | None:
         """Take the hooks off, and return what they found."""
-        sample, self._sample = self._sample, None
+        sample, self._sample, self._latest = self._sample, None, None
         self._hooks.remove()
         if sample is None or not sample.cells:
             return None
@@ -122,10 +123,22 @@ class ActivationProbe:
         inputs = [t for t in tensors_in(args)[:1] if t.requires_grad and _is_activation(t)]
         inputs = inputs if module._parameters else []
         with unobserved():
-            cells = [_measure(tensor, self._channels_first) for tensor in inputs + outputs]
+            cells = [self._cell(tensor) for tensor in inputs + outputs]
         sample.cells += cells
         sample.layers[name] = type(module).__name__, bool(inputs)
         self.seconds += perf_counter() - start
+
+    def _cell(self, tensor: Tensor) -> Tensor:
+        """One layer's output is usually the next one's input, and is measured once."""
+        channels_first = tensor.ndim > 2 and (
+            tensor.ndim > 3 if self._channels_first is None else self._channels_first
+        )
+        if type(tensor) is not Tensor or not tensor.requires_grad:  # It may have no version.
+            return _measure(tensor, channels_first)
+        state = tensor._version, tensor.data_ptr(), channels_first
+        if not (self._latest and self._latest[0]() is tensor and self._latest[1] == state):
+            self._latest = weakref.ref(tensor), state, _measure(tensor, channels_first)
+        return self._latest[2]
 
 
 def _is_activation(tensor: Tensor) -> bool:
@@ -134,16 +147,16 @@ def _is_activation(tensor: Tensor) -> bool:
     return ordinary and not wrapped and tensor.is_floating_point() and tensor.numel() > 1
 
 
-def _measure(tensor: Tensor, channels_first: bool | None) -> Tensor:
+def _measure(tensor: Tensor, channels_first: bool) -> Tensor:
     """A cell, as `figures.activation_table` takes it."""
     rows = tensor.detach()
-    if rows.ndim > 2 and (rows.ndim > 3 if channels_first is None else channels_first):
+    if channels_first:
         rows = rows.movedim(1, -1)
     while rows.numel() > _MAX_ELEMENTS and rows.numel() >= 2 * _MIN_ROWS * rows.shape[-1]:
         longest = max(range(rows.ndim - 1), key=rows.size)
         rows = rows[(slice(None),) * longest + (slice(None, None, 2),)]
     rows = rows.reshape(-1, rows.shape[-1]).float()
     sizes, mean = rows.abs(), rows.mean()
-    shares = (rows.any(0).logical_not(), sizes > 0.99, sizes < 0.01)
+    shares = (sizes.amax(0) == 0, sizes > 0.99, sizes < 0.01)
     counted = [share.count_nonzero() / share.numel() for share in shares]
     return torch.stack([mean, (rows - mean).square_().mean().sqrt(), *rows.aminmax(), *counted])

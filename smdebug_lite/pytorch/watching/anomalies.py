@@ -18,7 +18,6 @@ from smdebug_lite.pytorch.watching.inventory import Inventory
 from smdebug_lite.pytorch.watching.origin import BEGAN_HERE, Investigation, Origin
 from smdebug_lite.pytorch.watching.probes import is_measurable
 from smdebug_lite.pytorch.watching.provenance import kind_of
-from smdebug_lite.pytorch.watching.readings import value_of
 from smdebug_lite.pytorch.watching.record import StepRecord
 
 # GradScaler skips a bad step, which is then no harm. So many in a row mean that the job is stuck.
@@ -65,7 +64,7 @@ class Anomalies:
                 self._report(self._held)
             return
         self._bad_losses, self._held = 0, None
-        if record.has_norms_now() and record.gradient_norm() == math.inf:
+        if record.norms and record.has_norms_now() and record.gradient_norm() == math.inf:
             counts = not record.scaled or self._skips == _SCALED_GRADIENTS
             if counts and self._recovered and self._has_bad_gradient():
                 record.examined = True
@@ -84,11 +83,9 @@ class Anomalies:
 
     def look_for_spike(self, record: StepRecord, before_update: bool) -> None:
         """Call before the update; and afterwards, in case the gradients' norms come late."""
-        if record.spike_checked:
-            return
-        record.spike_checked = record.has_norms_now()
+        record.spike_checked = not record.norms or record.has_norms_now()
         loss = record.loss() if before_update else math.nan
-        norm = record.gradient_norm() if record.spike_checked else math.nan
+        norm = record.gradient_norm() if record.norms and record.spike_checked else math.nan
         step, of_shards = record.at.mode_step, record.layout.parts > 1
         incident = self._flight.spike(step, record.optimizer or 0, loss, norm, of_shards)
         if incident is None:
@@ -108,12 +105,13 @@ class Anomalies:
         if len(self._earlier) > _BATCHES_KEPT:
             self._earlier[-_BATCHES_KEPT - 1].kept.calls.clear()
 
-    def step_read(self, record: StepRecord, loss: float, gradient_norm: float) -> None:
+    def step_read(self, record: StepRecord, loss: float, norm: float, skipped: bool) -> None:
         """All of a step's readings have arrived."""
-        self._skips = self._skips + 1 if value_of(record.skipped) else 0
-        if math.isfinite(loss) and gradient_norm != math.inf:
-            self._recovered |= record.at.mode_step > self._bad_step
-        self.look_for_spike(record, before_update=False)
+        self._skips = self._skips + 1 if skipped else 0
+        if not self._recovered and math.isfinite(loss) and norm != math.inf:
+            self._recovered = record.at.mode_step > self._bad_step
+        if not record.spike_checked:
+            self.look_for_spike(record, before_update=False)
 
     def _has_bad_gradient(self) -> bool:
         """A norm overflows sooner than the values do."""

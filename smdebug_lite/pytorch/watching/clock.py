@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from time import perf_counter_ns
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from smdebug_lite.capture.flight.flight import BETWEEN_STEPS, Flight
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS
+from smdebug_lite.profiler.session import Profiler
 
-# The first eight are in the order of the vitals' columns. GAP is the time after a backward pass or
-# an update: a wait for data if a model's call ends it, and else OTHER.
-DATA, FORWARD, BACKWARD, OPTIMIZER, INFERENCE, OTHER, RECORDER, COMMUNICATION, GAP = range(9)
+# In the order of the vitals' columns.
+DATA, FORWARD, BACKWARD, OPTIMIZER, INFERENCE, OTHER, RECORDER, COMMUNICATION = range(8)
+# The time after an update, and after a backward pass: DATA if a model's call ends it, else OTHER.
+GAP, GAP_IN_STEP = 8, 9
 _OWN_PHASES = ("data", "forward", "backward", "optimizer", "inference", "other", "other")
-_NAMES = (*_OWN_PHASES, "communication", BETWEEN_STEPS)
+_NAMES = (*_OWN_PHASES, "communication", BETWEEN_STEPS, "other")
+_EPOCH_OFFSET_US = EPOCH_OFFSET_NS / 1000
 
 # Past this many events in a step, as in a long evaluation, the host's clock is used.
 _MAX_EVENTS = 2000
 
 
-@dataclass(slots=True)
 class Times:
-    """The phases of a stretch of the job."""
+    """The phases of a stretch of the job, in seconds."""
 
-    host_ns: list[int] = field(default_factory=([0] * 8).copy)
-    loader_ns: int = 0
-    # Each phase with the events at its start and end.
-    events: list[tuple[int, Any, Any]] = field(default_factory=list)
+    __slots__ = ("events", "host", "loader")
+
+    def __init__(self) -> None:
+        self.host = [0.0] * 8
+        self.loader = 0.0
+        # Each phase with the events at its start and end.
+        self.events: list[tuple[int, Any, Any]] = []
 
     def add(self, later: Times) -> None:
         """Take in the stretch that follows."""
-        self.host_ns = [a + b for a, b in zip(self.host_ns, later.host_ns, strict=True)]
-        self.loader_ns += later.loader_ns
+        self.host = [a + b for a, b in zip(self.host, later.host, strict=True)]
+        self.loader += later.loader
         self.events += later.events
 
     def is_ready(self) -> bool:
@@ -42,16 +46,16 @@ class Times:
 
     def seconds(self) -> list[float]:
         """The time in each phase."""
-        seconds = [ns * 1e-9 for ns in self.host_ns]
-        if 0 < len(self.events) < _MAX_EVENTS:
+        seconds = self.host[:]
+        if self.events and len(self.events) < _MAX_EVENTS:
             seconds = [0.0] * 8
             for phase, start, end in self.events:
                 start.synchronize()  # They may lie in different streams.
                 end.synchronize()
                 seconds[phase] += max(0.0, start.elapsed_time(end)) / 1e3
-        if self.loader_ns:  # Then the wait for data is known, and the rest of a gap is not that.
+        if self.loader:  # Then the wait for data is known, and the rest of a gap is not that.
             idle = seconds[DATA] + seconds[OTHER]
-            seconds[DATA] = min(self.loader_ns / 1e9, idle)
+            seconds[DATA] = min(self.loader, idle)
             seconds[OTHER] = idle - seconds[DATA]
         return seconds
 
@@ -59,57 +63,70 @@ class Times:
 class PhaseClock:
     """Each of our callbacks runs between `pause` and `resume`, and so times itself."""
 
-    def __init__(self, flight: Flight) -> None:
+    def __init__(self, flight: Flight, profiler: Profiler | None) -> None:
         self.phase = GAP
         self.device: torch.device | None = None  # Set to a GPU, to time that.
         self.times = Times()
-        self._flight = flight
-        self._since = self._waited_ns = 0
-        self._wait = BETWEEN_STEPS, 0  # The phase that a wait interrupts, and its start.
+        self._flight, self._profiler = flight, profiler
+        self._resumed_at = self._counted_to = 0.0
+        self._wait = BETWEEN_STEPS, 0.0  # The phase that a wait interrupts, and its start.
         self._event: Any = None
 
-    def pause(self, for_call: bool = False) -> tuple[int, int]:
-        """End the job's current phase, and return its start and end in microseconds."""
-        now, since = perf_counter_ns(), self._since
-        phase = (DATA if for_call else OTHER) if self.phase == GAP else self.phase
-        if since:
-            self.times.host_ns[phase] += now - since - self._waited_ns
-        self._waited_ns = 0
+    def pause(self, gap_was: int = OTHER) -> None:
+        """End the job's current phase."""
+        now, phase = perf_counter(), self.phase
+        if phase >= GAP:
+            phase = gap_was
+        if self._counted_to:
+            self.times.host[phase] += now - self._counted_to
         if self.device is not None:
             self._mark(phase)
-        self.phase, self._since = RECORDER, now
-        return (since + EPOCH_OFFSET_NS) // 1000, (now + EPOCH_OFFSET_NS) // 1000
+        self.phase, self._counted_to = RECORDER, now
 
-    def resume(self, phase: int, within_step: bool = False) -> None:
+    def add_span(self, phase: str, name: str) -> None:
+        """Put the phase that `pause` has just ended on the timeline."""
+        if self._profiler:
+            start_us = int(self._resumed_at * 1e6 + _EPOCH_OFFSET_US)
+            end_us = int(self._counted_to * 1e6 + _EPOCH_OFFSET_US)
+            self._profiler.add_span(phase, name, start_us, end_us)
+
+    def resume(self, phase: int) -> None:
         """Let the job go on in this phase."""
         if self.device is not None:
             self._mark(RECORDER)
-        now, flight = perf_counter_ns(), self._flight
-        self.times.host_ns[RECORDER] += now - self._since
-        self.phase, self._since = phase, now
-        flight.phase = _NAMES[OTHER if phase == GAP and within_step else phase]
+        flight = self._flight
+        self.phase, flight.phase = phase, _NAMES[phase]
         flight.beats += 1
+        now = perf_counter()
+        self.times.host[RECORDER] += now - self._counted_to
+        self._resumed_at = self._counted_to = now
 
-    def loader_begins(self) -> tuple[str, int]:
+    def charge_recorder(self, seconds: float) -> None:
+        """So much of the forward phase was the work of our own hooks."""
+        host = self.times.host
+        moved = min(host[FORWARD], seconds)
+        host[FORWARD], host[RECORDER] = host[FORWARD] - moved, host[RECORDER] + moved
+
+    def loader_begins(self) -> tuple[str, float]:
         """The job asks a DataLoader for a batch. Gives what `loader_ends` takes."""
         flight = self._flight
         before, flight.phase = flight.phase, _NAMES[DATA]
         flight.beats += 1
-        now = perf_counter_ns()
-        self._since = self._since or now
+        now = perf_counter()
+        self._counted_to = self._counted_to or now
         return before, now
 
-    def loader_ends(self, before: str, start_ns: int) -> None:
+    def loader_ends(self, before: str, start: float) -> None:
         """The batch has come."""
-        self.times.loader_ns += perf_counter_ns() - start_ns
+        self.times.loader += perf_counter() - start
         self._flight.phase = before
         self._flight.beats += 1
 
     def wait_begins(self) -> None:
         """The job starts to wait for other ranks."""
         if self.device is not None:
-            self._mark(OTHER if self.phase == GAP else self.phase)
-        self._wait = self._flight.phase, perf_counter_ns()
+            self._mark(OTHER if self.phase >= GAP else self.phase)
+        self._wait = self._flight.phase, perf_counter()
         self._flight.phase = _NAMES[COMMUNICATION]
         self._flight.beats += 1
 
@@ -117,11 +134,11 @@ class PhaseClock:
         """If the collective has failed, the crash that follows is filed under communication."""
         if self.device is not None:
             self._mark(COMMUNICATION)
-        before, start_ns = self._wait
-        if self._since:
-            waited_ns = perf_counter_ns() - start_ns
-            self._waited_ns += waited_ns
-            self.times.host_ns[COMMUNICATION] += waited_ns
+        before, start = self._wait
+        if self._counted_to:
+            waited = perf_counter() - start
+            self._counted_to += waited  # Which takes it out of the phase around it.
+            self.times.host[COMMUNICATION] += waited
         if not failed:
             self._flight.phase = before
         self._flight.beats += 1

@@ -49,7 +49,7 @@ class Entries:
         self.last_name = ""
         self.saw_graph = False
         self._enter, self._leave, self._faults = enter, leave, faults
-        self._models: dict[str, Entry] = {}
+        self.models: dict[str, Entry] = {}
         self._parts: dict[str, list[compiled.Around]] = {}
         self._bystanders: list[compiled.Around] = []
 
@@ -58,9 +58,9 @@ class Entries:
         parts = models.walk()
         names = {id(part.module): part.name for part in parts}
         for calls in watched:
-            model, known = calls.model(), self._models.get(calls.label)
+            model, known = calls.model(), self.models.get(calls.label)
             if model is not None and (known is None or known.module() is not model):
-                self._models[calls.label] = Entry(MODEL, calls.label, calls.model, calls.label)
+                self.models[calls.label] = Entry(MODEL, calls.label, calls.model, calls.label)
                 children = () if compiled.is_compiled(model) else callable_children(model)
                 entries = (Entry(PART, names[id(c)], weakref.ref(c)) for c in children)
                 self._parts[calls.label] = self._listen(entries)
@@ -74,15 +74,14 @@ class Entries:
             for form in heap.wrappers_of(module) or [module]
         )
 
-    def of_model(self, label: str, in_graph: bool | None = None) -> Entry:
-        """A watched model's entry. Give `in_graph` when it is being called."""
-        entry = self._models[label]
-        if in_graph is not None:
-            entry.in_graph, self.last_name = in_graph, label
-            self.saw_graph |= in_graph
-            # A LightningModule may be called itself to validate, and part by part to train.
-            if self._parts and (in_graph or torch.is_grad_enabled()):
-                _remove(self._parts.pop(label, []))
+    def called(self, label: str, in_graph: bool) -> Entry:
+        """The entry of a watched model that is being called."""
+        entry = self.models[label]
+        entry.in_graph, self.last_name = in_graph, label
+        self.saw_graph |= in_graph
+        # A LightningModule may be called itself to validate, and part by part to train.
+        if self._parts and (in_graph or torch.is_grad_enabled()):
+            _remove(self._parts.pop(label, []))
         return entry
 
     def remove(self) -> None:

@@ -48,7 +48,7 @@ class Inventory:
 
     def parameters(self) -> list[Tensor]:
         """All of them, in the order of `layout`."""
-        return [self.parameter(place) for place in range(len(self._homes))]
+        return [_ABSENT if p is None else p for p in map(Home.parameter, self._homes)]
 
     def in_graph(self, place: int) -> Tensor:
         """The parameter as autograd knows it."""
@@ -58,10 +58,14 @@ class Inventory:
 
     def gradient(self, place: int) -> Tensor | None:
         """This rank's elements of a parameter's gradient, as far as it is accumulated."""
-        gradient, fsdp = self.parameter(place).grad, self._homes[place].fsdp
-        if gradient is None and fsdp is not None:
-            gradient = sharding.unreduced_gradient(fsdp())
-        return gradient if type(gradient) is Tensor else sharding.if_local(gradient)
+        home = self._homes[place]
+        parameter = home.parameter()
+        gradient = None if parameter is None else parameter.grad
+        if gradient is None and home.fsdp is not None:
+            gradient = sharding.unreduced_gradient(home.fsdp())
+        if gradient is None or type(gradient) is Tensor:
+            return gradient
+        return sharding.if_local(gradient)
 
     def exchanges_activations(self) -> bool:
         """Whether the forward pass is known to take in values that other ranks have computed."""

@@ -14,6 +14,7 @@ from torch.utils import _pytree
 
 from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.activations import tensors_in
+from smdebug_lite.pytorch.internals import is_any_autocast_on
 
 # Of a step's earlier calls, no more than this is kept alive.
 _MAX_CALLS = 64
@@ -59,8 +60,8 @@ class KeptCalls:
         if in_graph:  # Keep no graph alive.
             args, kwargs = _pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs))
             tensors = tensors_in((args, kwargs))
-        kind, autocast = "cuda" if gpu else "cpu", None
-        if torch.is_autocast_enabled(kind):
+        autocast = None
+        if is_any_autocast_on() and torch.is_autocast_enabled(kind := "cuda" if gpu else "cpu"):
             autocast = kind, torch.get_autocast_dtype(kind)
         on_device = gpu and (gpu, torch.cuda.get_rng_state(gpu))
         state = torch.default_generator.get_state()
@@ -96,7 +97,10 @@ class KeptCalls:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode.
+        return 0
 
 
 def _variables(frame: FrameType | None) -> list[tuple[str, Tensor]]:

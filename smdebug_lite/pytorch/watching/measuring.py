@@ -23,7 +23,7 @@ from smdebug_lite.pytorch.internals import backward_id
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
 from smdebug_lite.pytorch.watching.anomalies import Anomalies
-from smdebug_lite.pytorch.watching.clock import FORWARD, RECORDER, PhaseClock
+from smdebug_lite.pytorch.watching.clock import PhaseClock
 from smdebug_lite.pytorch.watching.inventory import Holder, Inventory
 from smdebug_lite.pytorch.watching.own_gradient import OwnGradient
 from smdebug_lite.pytorch.watching.probes import GradientNorms, UpdateProbe, is_measurable
@@ -48,18 +48,20 @@ class Measuring:
         faults: Faults,
     ) -> None:
         self.record: StepRecord | None = None
+        self.probing = False  # Activations are being taken.
         self.inventory = Inventory(models, fingerprints=flight.has_peers)
         self._flight, self._budget, self._clock, self._models = flight, flight.budget, clock, models
         self._reader = Reader()
         self._activations = ActivationProbe(models, self._reader, faults)
         self.anomalies = Anomalies(flight, models, self.inventory, self._activations, open_step)
-        self._own = (
-            OwnGradient(self.inventory, self._on_own_sum, faults) if flight.has_peers else None
-        )
+        self._own: OwnGradient | None = None
+        if flight.has_peers:
+            self._own = OwnGradient(self.inventory, self._reader, self._on_own_sum, faults)
         self._late: deque[StepRecord] = deque()
         self._evaluations: deque[tuple[int, int, Any]] = deque()
-        self._probing_seconds: float | None = None  # Not None while activations are taken.
+        self._probing_seconds = 0.0
         self._passes_expected = 1
+        self._examined = False  # The anomalies have seen all that the latest pass gave.
         self._scale: Tensor | None = None
         # For each optimizer, the place of a small parameter that gets gradients.
         self._witnesses: dict[int, int] = {}
@@ -81,25 +83,24 @@ class Measuring:
         if see_activations and self._budget.due(ACTIVATIONS, step, self._turns):
             start = perf_counter()
             self._activations.begin()
-            self._probing_seconds = perf_counter() - start
+            self.probing, self._probing_seconds = True, perf_counter() - start
         return record
 
     def stop_probing(self) -> None:
-        """The step's first call has returned."""
-        if self._probing_seconds is not None and self.record:
+        """The step's first call has returned. Call it while `probing`."""
+        if self.record:
             start, inside = perf_counter(), self._activations.seconds
             self.record.activations = self._activations.end()
             self._budget.spent(ACTIVATIONS, self._probing_seconds + inside + perf_counter() - start)
-            self._probing_seconds = None
-            host = self._clock.times.host_ns
-            moved = min(host[FORWARD], int(inside * 1e9))
-            host[FORWARD], host[RECORDER] = host[FORWARD] - moved, host[RECORDER] + moved
+            self.probing = False
+            self._clock.charge_recorder(inside)
 
     def backward_begins(
         self, record: StepRecord, loss: Tensor | None, scale: Tensor | None, afresh: bool
     ) -> None:
         """`loss` is unscaled. `afresh`: the earlier passes were for some other model's update."""
-        self.stop_probing()
+        if self.probing:
+            self.stop_probing()
         left = {}
         for number, place in self._witnesses.items():
             if (gradient := self.inventory.gradient(place)) is not None:
@@ -111,10 +112,11 @@ class Measuring:
             record.stale = {number: self._reader.read(g.any()) for number, g in left.items()}
         record.passes += 1
         record.scaled, self._scale, record.norms = scale is not None, scale, None
+        self._examined = False
         if loss is not None and type(loss) is not Tensor:
-            loss = sharding.if_local(loss)
+            loss = sharding.if_local(loss.detach())
         if loss is not None and len(record.losses) < _MAX_LOSSES:
-            record.losses.append(self._reader.read(loss))
+            record.losses.append(self._reader.number(loss))
         if self._own:
             self._own.backward_begins()
 
@@ -134,12 +136,13 @@ class Measuring:
             # A NaN flows back to the first layer, so one small gradient there shows most of them.
             for place in self._witnesses.values():
                 if (gradient := self.inventory.gradient(place)) is not None:
-                    total = sum(gradient.tolist()) if _is_short(gradient) else gradient.sum().item()
+                    total = gradient.sum().item()
                     record.looked_finite = total - total == 0
                     if not record.looked_finite:
                         self._measure_gradients(record, None)
                         break
         if now and not record.scaled:
+            self._examined = True
             self.anomalies.examine(record)
 
     def update_begins(
@@ -150,16 +153,13 @@ class Measuring:
         record.places = record.places | holder.places if record.places else holder.places
         if not first:
             return
-        self.stop_probing()
+        if self.probing:
+            self.stop_probing()
         number = record.optimizer = self.inventory.number(holder)
-        self._turns = min(_MAX_TURNS, max(self._turns, number + 1))
+        if number >= self._turns:
+            self._turns = min(_MAX_TURNS, number + 1)
         self._passes_expected = record.passes
-        groups: Any = optimizer.param_groups
-        rates = [groups[0].get("lr")] if len(groups) == 1 else [g.get("lr") for g in groups]
-        if isinstance(rates[0], Tensor):
-            record.learning_rate = self._reader.read(rates[0].reshape(()))
-        elif None not in rates:
-            record.learning_rate = max(rates)
+        record.learning_rate = self._learning_rate(optimizer.param_groups)
         found_inf = getattr(optimizer, "found_inf", None)
         record.skipped = self._reader.read(found_inf.any()) if found_inf is not None else skipped
         if backward_id() != -1:  # Updates within backward: the gradients are never all there.
@@ -167,10 +167,11 @@ class Measuring:
         sampled = self._budget.due(PARAMETERS, step, self._turns)
         if record.norms is None and (sampled or self._budget.due(GRADIENTS, step, self._turns)):
             self._measure_gradients(record, getattr(optimizer, "grad_scale", None))
-            record.norms_are_clipped = True
+            record.norms_are_clipped, self._examined = True, False
         if number not in self._witnesses and number < _MAX_TURNS:
             self._choose_witness(number, holder)
-        self.anomalies.examine(record)
+        if not self._examined:
+            self.anomalies.examine(record)
         self.anomalies.look_for_spike(record, before_update=True)
         if sampled:
             start = perf_counter()
@@ -199,8 +200,12 @@ class Measuring:
                     record.update.after_update(self.inventory.parameters())
                 self._budget.spent(PARAMETERS, self._update_seconds + perf_counter() - start)
             self.anomalies.step_ended(record)
-            self._late.append(record)
-        self.write(wait=False)
+            if self._late or self._reader.ever_late or self._clock.device:
+                self._late.append(record)
+            else:
+                self._write(record)
+        if self._late or self._evaluations:
+            self.write(wait=False)
 
     def add_evaluation(self, global_step: int, loss: Tensor) -> None:
         """Record an evaluation's loss, after the latest training step."""
@@ -211,7 +216,6 @@ class Measuring:
     def write(self, wait: bool) -> None:
         """Hand over what has arrived; with `wait`, everything."""
         late, evaluations = self._late, self._evaluations
-        wait = wait or not (self._reader.ever_late or self._clock.device)
         while late and (wait or len(late) > _MAX_LATE_STEPS or late[0].is_ready()):
             self._write(late.popleft())
         while evaluations and (wait or is_ready(evaluations[0][2])):
@@ -220,15 +224,24 @@ class Measuring:
 
     def remove(self) -> None:
         """Take any hooks off."""
-        self._probing_seconds = None
+        self.probing = False
         self._activations.end()
         if self._own:
             self._own.remove()
 
-    def _on_own_sum(self, place: int, total: Tensor) -> None:
+    def _on_own_sum(self, place: int, reading: Any) -> None:
         if (record := self.record) and len(record.own_sums) < _MAX_LOSSES:
             record.own_place = place
-            record.own_sums.append(self._reader.read(total))
+            record.own_sums.append(reading)
+
+    def _learning_rate(self, groups: list[dict[str, Any]]) -> Any:
+        first = groups[0].get("lr")
+        if type(first) is float and len(groups) == 1:
+            return first
+        if isinstance(first, Tensor):
+            return self._reader.number(first)
+        rates: list[Any] = [group.get("lr") for group in groups]
+        return math.nan if None in rates else max(rates)
 
     def _measure_gradients(self, record: StepRecord, scale: Any) -> None:
         start = perf_counter()
@@ -249,16 +262,15 @@ class Measuring:
 
     def _write(self, record: StepRecord) -> None:
         flight, at, time_us = self._flight, record.at, record.time_us
-        loss, norm = record.loss(), record.gradient_norm()
+        loss, norm = record.loss(), record.gradient_norm() if record.norms else math.nan
         seconds = record.times.seconds() if record.times else [math.nan] * 8
         number = record.optimizer or 0
         rate, skipped, stale = record.learning_rate, record.skipped, record.stale.get(number, 0)
         if self._reader.ever_late:
             rate, skipped, stale = value_of(rate), value_of(skipped), value_of(stale)
         head = loss, bool(record.losses), rate, norm, sum(seconds)
-        vitals = tuple.__new__(
-            StepVitals, (*head, *seconds[:7], *record.memory, number, skipped, stale, seconds[7])
-        )
+        tail = number, skipped, stale, seconds.pop(), record.norms_are_clipped
+        vitals = tuple.__new__(StepVitals, (*head, *seconds, *record.memory, *tail))
         if record.update and record.layout is self.inventory.layout:
             norms = record.norms.by_place() if record.norms else {}
             table = record.update.table(norms, record.places, self.inventory.held_by_any())
@@ -266,7 +278,7 @@ class Measuring:
         if sample := record.activations:
             flight.add_layers(self._activations.layout(sample), at, time_us, sample.table())
         record.update = record.activations = record.times = None
-        self.anomalies.step_read(record, loss, norm)
+        self.anomalies.step_read(record, loss, norm, skipped)
         flight.add_step(at, time_us, vitals, self.inventory.step_layout)
 
 
@@ -274,8 +286,3 @@ def _allocated(device: torch.device) -> int:
     """As `memory_allocated`, which flattens and sorts every statistic of the allocator."""
     statistics = torch.cuda.memory_stats_as_nested_dict(device)
     return statistics.get("allocated_bytes", {}).get("all", {}).get("current", 0)
-
-
-def _is_short(tensor: Tensor) -> bool:
-    """Whether Python adds it up faster than a torch operation starts."""
-    return tensor.ndim == 1 and tensor.numel() <= 256

@@ -7,6 +7,7 @@ it in time: before DDP's buckets, and before FSDP's reduce-scatter.
 
 from __future__ import annotations
 
+import cmath
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,17 +22,22 @@ from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import unobserved
 from smdebug_lite.pytorch.watching.inventory import Inventory
 from smdebug_lite.pytorch.watching.probes import is_measurable
+from smdebug_lite.pytorch.watching.readings import Reader
 
 _SMALL = 1 << 14
 
 
 class OwnGradient:
-    """Calls `on_sum(place, total)` with the sum of that parameter's gradient, in each pass."""
+    """Calls `on_sum(place, reading)` in each pass: 0 if that parameter's gradient is finite."""
 
     def __init__(
-        self, inventory: Inventory, on_sum: Callable[[int, Tensor], None], faults: Faults
+        self,
+        inventory: Inventory,
+        reader: Reader,
+        on_sum: Callable[[int, Any], None],
+        faults: Faults,
     ) -> None:
-        self._inventory, self._on_sum = inventory, on_sum
+        self._inventory, self._reader, self._on_sum = inventory, reader, on_sum
         self._look = contained(self._looked, faults)
         self._place = 0
         self._hooked: Callable[[], Tensor | None] = lambda: None
@@ -63,8 +69,10 @@ class OwnGradient:
         self._hooked, self._handle = lambda: None, None
 
     def _looked(self, gradient: Tensor) -> None:
-        gradient = sharding.local(gradient)
-        if is_measurable(gradient):
-            with unobserved():
-                # Zero times a finite value is zero, so this sum cannot overflow.
-                self._on_sum(self._place, gradient.detach().mul(0).sum())
+        if type(gradient) is not Tensor and not is_measurable(gradient := sharding.local(gradient)):
+            return
+        with unobserved():
+            if self._reader.is_prompt(gradient) and cmath.isfinite(gradient.sum().item()):
+                self._on_sum(self._place, 0)
+            else:  # Zero times a finite value is zero, so this sum cannot overflow.
+                self._on_sum(self._place, self._reader.read(gradient.detach().mul(0).sum()))

@@ -49,12 +49,22 @@ class Reader:
         self.ever_late = False  # Until it is, every reading is a plain value.
         self.forced = bool(os.environ.get(environment.LATE_READS))
 
+    def is_prompt(self, tensor: Tensor) -> bool:
+        """Whether its value can be had at once."""
+        return tensor.is_cpu and not self.forced
+
     def read(self, tensor: Tensor) -> Any:
         """A number, a list, or a Late."""
         if tensor.is_cpu and not self.forced:
             return tensor.tolist()
         self.ever_late = True
         return Late(tensor.detach(), self)
+
+    def number(self, tensor: Tensor) -> Any:
+        """As `read`, for a tensor with one element."""
+        if tensor.is_cpu and not self.forced:
+            return tensor.item()
+        return self.read(tensor.detach().reshape(()))
 
 
 def is_ready(reading: Any) -> bool:

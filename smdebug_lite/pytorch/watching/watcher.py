@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, cuda, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -79,10 +79,11 @@ class Watcher(Watching, Hook):
     def _set_up(self) -> None:
         assert self._flight
         faults = self._faults
-        self._clock = clock.PhaseClock(self._flight)
+        self._clock = clock.PhaseClock(self._flight, self._profiler)
         self._measuring = Measuring(
             self._flight, self._clock, self._models, self._open_current, faults
         )
+        self._anomalies = self._measuring.anomalies
         self._entries = Entries(self._enter, self._leave, faults)
         self._evaluation = LossListener(contained(self._on_evaluation_loss, faults))
         self._scaled, self._loader = ScaledLoss(), LoaderTimer(self._clock)
@@ -103,7 +104,7 @@ class Watcher(Watching, Hook):
                     self._measuring.update_ended(record)
                 if record and record.times is not None:
                     self._measuring.end()
-                self._measuring.anomalies.examine_unfinished(self._measuring.record)
+                self._anomalies.examine_unfinished(self._measuring.record)
                 self._measuring.write(wait=True)
         finally:
             super()._detach()
@@ -114,16 +115,16 @@ class Watcher(Watching, Hook):
             self._updates.watch_scaler(self, False)
             while self._parts:
                 self._parts.pop().remove()
-            del self._measuring  # With the batches that it keeps.
+            del self._measuring, self._anomalies  # With the batches that they keep.
         super()._take_off()
 
     # Steps.
 
     def _is_mine(self) -> bool:
         """False for a replay's events, and while a CUDA graph is captured: we would break it."""
-        if torch.cuda._initialized and torch.cuda.is_current_stream_capturing():
+        if not self._parts or self._anomalies.busy:
             return False
-        return bool(self._parts) and not self._measuring.anomalies.busy
+        return not (cuda._initialized and cuda.is_current_stream_capturing())
 
     def _training_step(self, see_activations: bool = False) -> StepRecord:
         """The open step, or a new one if the last has had its update."""
@@ -155,10 +156,6 @@ class Watcher(Watching, Hook):
             self._measuring.end()
         return self._measuring.record is None
 
-    def _span(self, phase: str, name: str, times: tuple[int, int]) -> None:
-        if self._profiler:
-            self._profiler.add_span(phase, name, *times)
-
     def _on_mark(self) -> None:
         if not self._is_mine():
             return
@@ -172,26 +169,28 @@ class Watcher(Watching, Hook):
     # The job's events.
 
     def _on_call(self, label: str, args: Any, kwargs: Any, in_graph: bool) -> bool:
-        if self._parts:
-            self._enter(self._entries.of_model(label, in_graph), args, kwargs)
-        return bool(self._parts)
+        if not self._parts:
+            return False
+        self._enter(self._entries.called(label, in_graph), args, kwargs)
+        return True
 
     def _on_return(self, label: str, output: Any) -> None:
         if self._parts:
-            self._leave(self._entries.of_model(label), args=None, kwargs=None, output=output)
+            self._leave(self._entries.models[label], None, None, output)
 
     def _enter(self, entry: Entry, args: Any, kwargs: Any) -> None:
-        if not self._is_mine() or self._is_within_call(entry):
+        if not self._is_mine() or (self._open_call and _is_within(self._open_call[0], entry)):
             return
         trains = torch.is_grad_enabled() or in_reentrant_checkpoint()
         if not trains and threading.get_ident() != self._loader.thread:
             return  # A thread that serves or acts alongside training.
-        self._evaluation.stop()
-        self._clock.pause(for_call=True)
+        if self._evaluation.listening:
+            self._evaluation.stop()
+        self._clock.pause(clock.DATA)
         self._open_call = entry, trains
         saves = False
         if entry.kind != BYSTANDER and trains:
-            record = self._training_step(see_activations=not entry.in_graph)
+            record = self._training_step(not entry.in_graph)
             record.kept.add(entry.name, entry.module, args, kwargs, self._clock.device)
             saves = True
         elif entry.kind != BYSTANDER and self._told in (ModeKeys.EVAL, ModeKeys.PREDICT):
@@ -205,26 +204,20 @@ class Watcher(Watching, Hook):
                 self._activations.untap()
         self._clock.resume(clock.FORWARD if trains else clock.INFERENCE)
 
-    def _is_within_call(self, entry: Entry) -> bool:
-        outer = self._open_call and self._open_call[0]
-        # If it is the same one, Ctrl-C has kept us from seeing it return.
-        if not outer or outer is entry:
-            return False
-        return outer.kind != BYSTANDER or entry.kind == BYSTANDER
-
     def _leave(self, entry: Entry, args: Any, kwargs: Any, output: Any) -> None:
         if self._open_call is None or self._open_call[0] is not entry or not self._is_mine():
             return
         trains, self._open_call = self._open_call[1], None
         if output is None and self._flight:
             self._flight.note_current_error()
-        times = self._clock.pause()
+        self._clock.pause()
         if trains:
-            self._span("Forward", entry.name, times)
+            self._clock.add_span("Forward", entry.name)
         if entry.label:
             if self._left_graph:
                 super()._on_return(entry.label, output)
-            self._measuring.stop_probing()
+            if self._measuring.probing:
+                self._measuring.stop_probing()
         self._clock.resume(clock.OTHER)
         module = None if trains or entry.kind == BYSTANDER else entry.module()
         if module is not None and output is not None and not module.training:
@@ -247,10 +240,9 @@ class Watcher(Watching, Hook):
         self._clock.pause()
         record, (scale, unscaled), loss = self._training_step(), self._scaled.take(), None
         if len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
-            loss = roots[0].detach() if not roots[0].ndim else roots[0].detach().reshape(())
-            loss = loss if unscaled is None else unscaled
+            loss = roots[0] if unscaled is None else unscaled
             if self._selection:
-                self._on_value(_LOSS_PREFIX, [loss])
+                self._on_value(_LOSS_PREFIX, [loss.detach().reshape(())])
         afresh, self._afresh = self._afresh, False
         # A closure's further evaluations belong to the same update, and add nothing to its loss.
         if not self._updating:
@@ -267,10 +259,11 @@ class Watcher(Watching, Hook):
         if error and self._flight:
             self._flight.note_error(error)
             return
-        self._span("Backward", self._entries.last_name, self._clock.pause())
+        self._clock.pause()
+        self._clock.add_span("Backward", self._entries.last_name)
         if not self._updating:
             self._measuring.backward_ended(record)
-        self._clock.resume(clock.OPTIMIZER if self._updating else clock.GAP, within_step=True)
+        self._clock.resume(clock.OPTIMIZER if self._updating else clock.GAP_IN_STEP)
 
     def _on_update(self, optimizer: Optimizer, skipped: bool) -> None:
         if not self._is_mine():
@@ -280,6 +273,7 @@ class Watcher(Watching, Hook):
         if record is None:
             inventory.update()
         holder = inventory.holder(optimizer)
+        is_new = holder.number is None
         # An optimizer that holds none of the model counts if no other does: that is a fault too.
         if not holder.places and (inventory.held_by_any() or not (record and record.passes)):
             self._afresh = True
@@ -287,7 +281,7 @@ class Watcher(Watching, Hook):
             self._updating = True
             record.updated_by.add(id(optimizer))
             self._measuring.update_begins(record, optimizer, holder, skipped)
-        if self._gradients:
+        if self._gradients and (is_new or self._gradients.waits):
             self._gradients.on_update(optimizer, skipped)
         self._clock.resume(clock.OPTIMIZER)
         if skipped:
@@ -306,9 +300,16 @@ class Watcher(Watching, Hook):
     def _update_ended(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not self._is_mine():
             return
-        times, record = self._clock.pause(), self._measuring.record
+        self._clock.pause()
+        record = self._measuring.record
         if record and self._updating and id(optimizer) in record.updated_by:
             self._updating = False
-            self._span("Optimizer", type(optimizer).__name__, times)
+            self._clock.add_span("Optimizer", type(optimizer).__name__)
             self._measuring.update_ended(record)
         self._clock.resume(clock.GAP)
+
+
+def _is_within(outer: Entry, entry: Entry) -> bool:
+    """Whether a call is a mere part of the open one."""
+    # If it is the same one, Ctrl-C has kept us from seeing it return.
+    return outer is not entry and (outer.kind != BYSTANDER or entry.kind == BYSTANDER)
