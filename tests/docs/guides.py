@@ -31,6 +31,7 @@ def readme(page):
 def nan(page):
     page.launch("--stop-on")
     page.python("incidents()")
+    assert page["trial"].vitals().steps[-1] == page["incident"].step
     # The saved tensors give the very scores that overflowed.
     assert page["scores"].max() > np.log(np.finfo(np.float32).max)
     largest = page["incident"].evidence["largest_input"]

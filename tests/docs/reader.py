@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from smdebug_lite.auto.automatic import watch_script
+from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.cli import main, program
 from tests.docs import pages
 from tests.scripts import ROOT
@@ -69,7 +70,8 @@ class Reader:
             for name, value in command.variables.items():
                 patch.setenv(name, value)
             patch.setattr(sys, "argv", [given["script"], *given["args"]])
-            with contextlib.closing(watch_script(given["out"])):
+            watcher = watch_script(given["out"], list(given["stop_on"]))
+            with contextlib.closing(watcher), contextlib.suppress(TrainingStopped):
                 runpy.run_path(given["script"], run_name="__main__")
 
     def run_commands(self):
