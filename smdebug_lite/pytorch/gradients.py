@@ -82,16 +82,18 @@ class Gradients:
         # A fused optimizer gets scaled gradients, and unscales and checks them in its own kernel.
         scale = getattr(optimizer, "grad_scale", None)
         found_inf = getattr(optimizer, "found_inf", None)
-        keys = [id(parameter) for parameter in parameters_of(optimizer)]
+        keys = dict.fromkeys(id(parameter) for parameter in parameters_of(optimizer))
         for wait in self.waits:
             wait.updates[id(optimizer)] += 1
-            taken = [wait.for_update.pop(k, None) or wait.for_backward.pop(k, None) for k in keys]
+            taken = [wait.for_update.get(k) or wait.for_backward.get(k) for k in keys]
             for keep, parameter in filter(None, taken):
                 if (gradient := parameter.grad) is not None:
                     self._recorder.save(wait.step, keep, _unscaled(gradient, scale))
             if any(taken):
+                # In one go, and only now: Ctrl-C must not leave the step half of its gradients.
+                left = {k: slot for k, slot in wait.for_update.items() if k not in keys}
                 wait.saw_update, wait.pending = True, {}
-                wait.for_backward.clear()
+                wait.for_update, wait.for_backward = left, {}
                 if skipped or (isinstance(found_inf, Tensor) and found_inf.item()):
                     _mark(wait.step, OVERFLOW)
             if wait.updates[id(optimizer)] >= MAX_WAIT_UPDATES:

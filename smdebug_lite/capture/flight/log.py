@@ -48,6 +48,7 @@ class FlightLog:
         self._rows: deque[tuple[Layout, Row]] = deque()
         self._numbers = itertools.count()
         recorder.writer.also_flush.append(self._flush)
+        recorder.writer.segments["rows of vitals"] = self._writer.segments
 
     def add(self, layout: Layout, row: Row) -> None:
         """Queue a row, which is written within a second."""
@@ -89,9 +90,8 @@ class FlightLog:
                 continue
             self._capture_bytes_left -= nbytes
             for name, value in tensors.items():
-                keep = Keep(
-                    f"capture/{name}", (CAPTURES,), raw, not raw, () if raw else _STATISTICS
-                )
+                statistics = () if raw or _is_text(value) else _STATISTICS
+                keep = Keep(f"capture/{name}", (CAPTURES,), raw, not raw, statistics)
                 if raw and is_data:
                     step.file.index.private.append(keep.name)
                 if self._recorder.save_own(step, keep, value):
@@ -118,10 +118,22 @@ class FlightLog:
         blocks = {layout: pack(layout, rows) for layout, rows in by_layout.items()}
         try:
             self._writer.write(blocks)
-            if self._curves:
-                for layout, rows in blocks.items():
-                    self._curves.add(layout, rows)
-                self._curves.flush()
         except OSError as error:
             message = f"Cannot write vitals to {self.store.root}"
             self._recorder.faults.report("rows of vitals dropped", message, error, count)
+        if self._curves:
+            try:
+                for layout, rows in blocks.items():
+                    self._curves.add(layout, rows)
+                self._curves.flush()
+            except OSError as error:
+                message = "Cannot write vitals for TensorBoard"
+                self._recorder.faults.report("TensorBoard writes lost", message, error)
+
+
+def _is_text(value: Any) -> bool:
+    """Text has no statistics, and is saved whole where any are asked for."""
+    dtype = getattr(value, "dtype", None)
+    if dtype is None:
+        return not isinstance(value, int | float)
+    return getattr(dtype, "kind", "f") in "OSUT" or getattr(dtype, "name", "") == "string"

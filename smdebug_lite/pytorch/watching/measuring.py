@@ -194,18 +194,14 @@ class Measuring:
         """The step is over. Write it, and earlier ones, as far as their readings have come."""
         record, self.record = self.record, None
         if record is not None:
+            self._late.append(record)  # First, since Ctrl-C may land in what follows.
             if record.update:
                 start = perf_counter()
                 if record.layout is self.inventory.layout:
                     record.update.after_update(self.inventory.parameters())
                 self._budget.spent(PARAMETERS, self._update_seconds + perf_counter() - start)
             self.anomalies.step_ended(record)
-            if self._late or self._reader.ever_late or self._clock.device:
-                self._late.append(record)
-            else:
-                self._write(record)
-        if self._late or self._evaluations:
-            self.write(wait=False)
+        self.write(wait=False)
 
     def add_evaluation(self, global_step: int, loss: Tensor) -> None:
         """Record an evaluation's loss, after the latest training step."""
@@ -216,8 +212,15 @@ class Measuring:
     def write(self, wait: bool) -> None:
         """Hand over what has arrived; with `wait`, everything."""
         late, evaluations = self._late, self._evaluations
+        wait = wait or not (self._reader.ever_late or self._clock.device)
         while late and (wait or len(late) > _MAX_LATE_STEPS or late[0].is_ready()):
-            self._write(late.popleft())
+            record, seen = late.popleft(), self._flight.steps_seen
+            try:
+                self._write(record)
+            except KeyboardInterrupt:
+                if self._flight.steps_seen == seen:
+                    late.appendleft(record)
+                raise
         while evaluations and (wait or is_ready(evaluations[0][2])):
             global_step, step, loss = evaluations.popleft()
             self._flight.add_evaluation(global_step, step, value_of(loss))
@@ -275,11 +278,13 @@ class Measuring:
             norms = record.norms.by_place() if record.norms else {}
             table = record.update.table(norms, record.places, self.inventory.held_by_any())
             flight.add_layers(record.layout, at, time_us, table)
+        record.update = None
         if sample := record.activations:
             flight.add_layers(self._activations.layout(sample), at, time_us, sample.table())
-        record.update = record.activations = record.times = None
+        record.activations = None
         self.anomalies.step_read(record, loss, norm, skipped)
         flight.add_step(at, time_us, vitals, self.inventory.step_layout)
+        record.times = None
 
 
 def _allocated(device: torch.device) -> int:

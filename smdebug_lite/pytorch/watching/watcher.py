@@ -15,6 +15,7 @@ from torch import Tensor, cuda, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from smdebug_lite.capture.closing import despite_ctrl_c
 from smdebug_lite.capture.flight.watching import Watching
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.pytorch import compiled
@@ -98,16 +99,26 @@ class Watcher(Watching, Hook):
     def _detach(self) -> None:
         try:
             if self._parts:
-                self._evaluation.stop()
-                record = self._measuring.record
-                if record and self._marked and record.times is None:
-                    self._measuring.update_ended(record)
-                if record and record.times is not None:
-                    self._measuring.end()
-                self._anomalies.examine_unfinished(self._measuring.record)
-                self._measuring.write(wait=True)
+                despite_ctrl_c(self._end_steps)
         finally:
             super()._detach()
+
+    def _end_steps(self) -> None:
+        self._evaluation.stop()
+        record = self._measuring.record
+        if record and self._marked and record.times is None:
+            self._measuring.update_ended(record)
+        if record and record.times is not None:
+            self._measuring.end()
+        self._anomalies.examine_unfinished(self._measuring.record)
+        self._measuring.write(wait=True)
+
+    def _hand_over_owed(self) -> None:
+        super()._hand_over_owed()
+        if self._parts:
+            if (record := self._measuring.record) and record.times is not None:
+                self._measuring.end()
+            self._measuring.write(wait=True)
 
     def _take_off(self) -> None:
         if self._parts:
