@@ -71,8 +71,9 @@ class OwnGradient:
     def _looked(self, gradient: Tensor) -> None:
         if type(gradient) is not Tensor and not is_measurable(gradient := sharding.local(gradient)):
             return
+        if self._reader.is_prompt(gradient) and cmath.isfinite(gradient.sum().item()):
+            self._on_sum(self._place, 0)
+            return
         with unobserved():
-            if self._reader.is_prompt(gradient) and cmath.isfinite(gradient.sum().item()):
-                self._on_sum(self._place, 0)
-            else:  # Zero times a finite value is zero, so this sum cannot overflow.
-                self._on_sum(self._place, self._reader.read(gradient.detach().mul(0).sum()))
+            # Zero times a finite value is zero, so this sum cannot overflow.
+            self._on_sum(self._place, self._reader.read(gradient.detach().mul(0).sum()))
