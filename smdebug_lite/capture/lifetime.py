@@ -78,7 +78,6 @@ def _close_all() -> None:
             _close_all()  # One strict hook's error must not cost another its data.
             raise
         _forget(key)
-    sigterm.remove()
 
 
 def _disown_all() -> None:

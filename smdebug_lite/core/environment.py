@@ -79,10 +79,22 @@ LAUNCHER = "SMDEBUG_LAUNCHER"
 # How long a job of several processes may stand still after a request to stop, before it is ended.
 STOP_SECONDS = "SMDEBUG_STOP_SECONDS"
 
+# "false" leaves SIGTERM alone, which then ends a job at once, with its last steps unwritten.
+SIGTERM = "SMDEBUG_SIGTERM"
+
 
 def smdebug_enabled() -> bool:
     """False when the user has switched recording off from outside the script."""
-    return os.environ.get(USE_SMDEBUG, "").strip().lower() not in ("false", "0", "no", "off")
+    return _is_on(USE_SMDEBUG)
+
+
+def sigterm_enabled() -> bool:
+    """False when the user wants SIGTERM left alone."""
+    return _is_on(SIGTERM)
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("false", "0", "no", "off")
 
 
 def in_sagemaker() -> bool:
