@@ -107,7 +107,7 @@ class Follower:
             issues=[f.to_dict() for f in findings if f.status is Status.ISSUES_FOUND],
             unchecked=unchecked,
             judged=any(f.status is Status.NO_ISSUES_FOUND and f not in asked_for for f in findings),
-            saved_batches=[i.step for i in trial.incidents() if i.batch_saved],
+            saved_batches=sorted({i.step for i in trial.incidents() if i.batch_saved}),
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from smdebug_lite.capture.destination import Destination
 from smdebug_lite.capture.recorder import Recorder
 from smdebug_lite.core.log import logger
+from smdebug_lite.core.version import too_old
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.storage.attempts import Attempt
 
@@ -16,6 +17,12 @@ def start(attempt: Attempt, to: Destination, profiler: Profiler, always_profiles
     where = "" if profiles == to.folder else f" to {profiles}"
     profiling = f", and profiling{where}" if profiles and not always_profiles else ""
     logger.info("Recording to %s%s%s", to.out_dir, resumed, profiling)
+    if old := too_old(attempt.versions):
+        logger.warning(
+            "This is not tested with %s. Saving values from inside the model may change how the "
+            "job rounds or draws random numbers.",
+            " or ".join(old),
+        )
 
 
 def end(recorder: Recorder, out_dir: str, saw_step: bool, profiled: bool, advice: str) -> None:

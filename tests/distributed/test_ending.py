@@ -1,5 +1,6 @@
 """Jobs of several ranks that are stopped, killed and restarted."""
 
+import re
 import signal
 from pathlib import Path
 
@@ -129,7 +130,7 @@ def test_an_unchanged_script_is_killed_restarted_and_stopped_in_one_run(tmp_path
         (1, 0, "", True),
         (1, 1, "", True),
     ]
-    first, second = out.split()
+    first, second = re.findall(r"(?m)^\d+$", out)  # Some releases of gloo print too.
     assert first == second == "10" and attempts[2].first_step == attempts[3].first_step > 0
     for attempt in attempts[2:]:
         steps = trial.vitals(worker=attempt.worker).global_steps

@@ -42,6 +42,11 @@ def check_unharmed(job):
             assert job.trial(name).faults() == {}, name
 
 
+def skip_where_torch_sums(name):
+    if "fsdp" in name and torch.__version__.startswith("2.8."):
+        pytest.skip("on gloo, this release's FSDP2 sums the ranks' gradients instead of averaging")
+
+
 def check_values(trial, history, mode, **closeness):
     for step, truth in enumerate(history):
         for prefix, kind in (("", "weights"), ("gradient/", "gradients")):
@@ -76,6 +81,7 @@ def test_training_is_bit_identical_and_calls_the_same_collectives(job):
 def test_values_are_those_of_one_process(job, name):
     trial, mode = job.trial(name), modes.TRAIN if "watch" in name else modes.GLOBAL
     check_values(trial, job.results[0][name, False][0], mode, rtol=0)
+    skip_where_torch_sums(name)
     check_values(trial, train(Net()), mode, rtol=1e-3, atol=1e-5)
     assert trial.loaded_all_steps and (job.folder / name / layout.END_MARKER).exists()
 
@@ -114,6 +120,7 @@ def test_reductions_of_shards_are_those_of_the_whole(job):
 @pytest.mark.parametrize("worker", BOTH)
 def test_each_rank_has_vitals_with_the_norms_of_one_process(job, name, worker):
     trial = job.trial(name)
+    skip_where_torch_sums(name)
     check_norms(trial, train(Net()), worker)
     own = job.results[BOTH.index(worker)][name, False][0]
     steps = trial.vitals(worker=worker)

@@ -1,4 +1,4 @@
-"""The README's demo, as a user runs it."""
+"""The example of a hook and the profiler, as a user runs it."""
 
 import json
 
