@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,8 @@ def set_up(name: str, spread: str, tool: str, folder: str, rank: int) -> None:
         from torch.distributed.fsdp import fully_shard
 
         fully_shard(model)
-        optimizer = type(optimizer)(model.parameters(), lr=optimizer.defaults["lr"])
+        kind: Any = type(optimizer)
+        optimizer = kind(model.parameters(), lr=optimizer.defaults["lr"])
     _state.update(model=model, loss=loss, optimizer=optimizer, context=nullcontext, folder=folder)
     if tool == "watch":
         import smdebug_lite

@@ -63,7 +63,7 @@ def _put_on_empty_hooks(model: nn.Module) -> None:
     register_optimizer_step_pre_hook(nothing)
     register_optimizer_step_post_hook(nothing)
     run_backward = torch.autograd._engine_run_backward
-    torch.autograd._engine_run_backward = backward
+    torch.autograd._engine_run_backward = backward  # type: ignore[assignment]
 
 
 def set_up(name: str, tool: str, folder: str) -> None:

@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -80,7 +82,7 @@ def write_job(folder: str, workers: int) -> None:
     store.put(layout.END_MARKER, b"")
 
 
-def _rows(table: Layout, columns: tuple[object, ...]) -> np.ndarray:
+def _rows(table: Layout, columns: tuple[Any, ...]) -> np.ndarray:
     steps = np.arange(0, _STEPS, _EVERY if table.layers else 1)
     rows = np.zeros(len(steps), row_type(table))
     rows["global_step"] = rows["step"] = steps
@@ -102,7 +104,7 @@ def many_workers(settings: Settings) -> None:
     sizes = (64, 128, 256, 512)
     for workers in sizes:
         write_job(f"{settings.folder}/{workers}", workers)
-    tasks = {
+    tasks: dict[str, Callable[[str], object]] = {
         "open": _open,
         "check": _diagnose,
         "check --rule AllZero": partial(check, rules="AllZero:collection_names=weights"),
@@ -110,8 +112,8 @@ def many_workers(settings: Settings) -> None:
     for name, task in tasks.items():
         work = {str(n): partial(timed, partial(task, f"{settings.folder}/{n}")) for n in sizes}
         times = interleave(work, settings.rounds(5))
-        for workers, rows in times.items():
-            report(f"{name}, {workers} workers", estimate(rows[:, 0]).show("ms", 0, 1e3))
+        for count, rows in times.items():
+            report(f"{name}, {count} workers", estimate(rows[:, 0]).show("ms", 0, 1e3))
         report(f"{name}, 512 against 64", ratio(times["512"], times["64"]).show(digits=1))
 
 

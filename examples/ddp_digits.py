@@ -51,7 +51,7 @@ def main() -> None:
     digits = load_digits()
     images, labels = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
     data = TensorDataset(images[:1500], labels[:1500])
-    sampler = DistributedSampler(data)
+    sampler: DistributedSampler[object] = DistributedSampler(data)
     collate = load_slowly if fault == "slow-loader" else default_collate
     loader = DataLoader(data, batch_size=30, sampler=sampler, collate_fn=collate)
 
