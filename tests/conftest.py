@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import socket
 import tarfile
 import threading
@@ -16,6 +17,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and the scripts that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -14,7 +14,6 @@ from smdebug_lite.trials import create_trial
 from tests.diagnosis.runs import Run
 from tests.rules import plain_job
 from tests.rules.servers import serving
-from tests.rules.signals import interruptible
 from tests.scripts import ROOT
 from tests.trials.runs import Worker, flip
 
@@ -216,10 +215,7 @@ def test_long_work_shows_a_bar_only_on_a_terminal(cli, run, monkeypatch, capsys)
 def program(*args):
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with interruptible():
-        return subprocess.Popen(
-            [sys.executable, *map(str, args)], env=environment, text=True, **pipes
-        )
+    return subprocess.Popen([sys.executable, *map(str, args)], env=environment, text=True, **pipes)
 
 
 def test_follow_waits_for_the_run_prints_at_once_and_stops_the_job(tmp_path):

@@ -23,7 +23,6 @@ from smdebug_lite.profiler import LocalSystemMetricsReader
 from smdebug_lite.rules import Rule as OwnRule
 from smdebug_lite.rules import check, live
 from tests.rules import plain_job
-from tests.rules.signals import interruptible
 from tests.scripts import ROOT, run_script
 
 EVERY_STEP = DebuggerHookConfig(hook_parameters={"save_interval": "1"})
@@ -39,8 +38,7 @@ def start(tmp_path, monkeypatch):
     def start(command, debugger_hook_config=EVERY_STEP, **options):
         if isinstance(command, str) and command[0].isdigit():
             command = [plain_job.__file__, *command.split()]
-        with interruptible():
-            jobs.append(launch(command, debugger_hook_config, stdout=subprocess.DEVNULL, **options))
+        jobs.append(launch(command, debugger_hook_config, stdout=subprocess.DEVNULL, **options))
         return jobs[-1]
 
     yield start

@@ -10,7 +10,6 @@ from smdebug_lite.trials import create_trial
 from tests.diagnosis.runs import Run, falling
 from tests.report.pages import blocks
 from tests.rules.samples import sampled
-from tests.rules.signals import interruptible
 from tests.scripts import start_script
 
 FOLLOW = "import sys; from smdebug_lite.cli import main; sys.exit(main())"
@@ -69,8 +68,7 @@ def test_a_missing_library_is_named_with_its_fix(run, monkeypatch, capsys):
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_follow_keeps_the_page_current_to_the_end(tmp_path, interrupted):
     file = tmp_path / "a.html"
-    with interruptible():
-        process = start_script(tmp_path, FOLLOW, "report", "run", "--follow", "-o", file)
+    process = start_script(tmp_path, FOLLOW, "report", "run", "--follow", "-o", file)
     with process:
         try:
             assert "Following run" in process.stderr.readline()

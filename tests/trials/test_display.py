@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 
 import numpy as np
-from IPython.core.formatters import DisplayFormatter
+import pytest
 
 from smdebug_lite.core.vitals import STEP_LAYOUT, StepVitals
 from smdebug_lite.storage.vitals import VitalsWriter, pack
@@ -14,7 +14,8 @@ ODD = "</script><b>"
 
 
 def shown(folder):
-    html = DisplayFormatter().format(create_trial(folder))[0]["text/html"]
+    formatters = pytest.importorskip("IPython.core.formatters")
+    html = formatters.DisplayFormatter().format(create_trial(folder))[0]["text/html"]
     return ElementTree.fromstring(html.replace("<br>", "<br/>"))
 
 
