@@ -1,6 +1,7 @@
 """What S3 costs: the training thread's stall, a reader's requests, and a job's requests an hour.
 
-The server is moto's, on loopback, so it shares the machine's cores with the job.
+The server is moto's, on loopback, so it shares the machine's cores with the job. Since a real one
+would not, it runs at the lowest priority.
 """
 
 from __future__ import annotations
@@ -51,6 +52,7 @@ def _server(settings: Settings) -> Iterator[Callable[[], list[tuple[str, str]]]]
         subprocess.Popen(command, stdout=output, stderr=output) as server,
     ):
         try:
+            os.setpriority(os.PRIO_PROCESS, server.pid, 19)
             while "Running on" not in log.read_text() and server.poll() is None:
                 time.sleep(0.1)
             boto3.session.Session().client("s3").create_bucket(Bucket="bench")

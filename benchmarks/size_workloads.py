@@ -1,18 +1,17 @@
 """Runs of a given size, with no framework, served to `benchmarks.size` from a process of their own.
 
 The readers also drive smdebug, so this runs on Python 3.9 too. Each gives its seconds, and how many
-MiB the process' peak of memory has risen by.
+MiB the process' memory has risen by at its peak, which only Linux tells.
 """
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-import resource
 import signal
-import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,14 @@ from benchmarks.harness import serve
 
 
 def _measured(work: Callable[[], Any]) -> tuple[float, float]:
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")  # Sets the peak back to the present size.
+    before, began = _peak_mebibytes(), time.perf_counter()
     work()
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return seconds, (peak - before) / (1 << (20 if sys.platform == "darwin" else 10))
+    return time.perf_counter() - began, _peak_mebibytes() - before
+
+
+def _peak_mebibytes() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def record(

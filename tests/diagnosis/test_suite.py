@@ -17,7 +17,14 @@ TIMED = {"InputBound", "SlowSteps"}
 
 @pytest.mark.parametrize(
     ("framework", "patterns"),
-    [("torch", ["torch_"]), ("keras", ["keras_nan_batch", "keras_dead_relu"])],
+    [
+        (
+            "torch",
+            ["torch_nan", "torch_dead", "torch_high", "torch_gan", "torch_lora", "torch_acc"],
+        ),
+        ("keras", ["keras_nan_batch", "keras_dead_relu"]),
+        pytest.param("torch", ["torch_"], marks=pytest.mark.long),
+    ],
 )
 def test_the_cause_and_the_place_are_named(framework, patterns, tmp_path):
     pytest.importorskip(framework)

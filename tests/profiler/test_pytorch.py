@@ -268,7 +268,7 @@ def test_a_loader_that_sleeps_shows_as_waiting(configure, new_job, run):
         assert wait.event_args["num_workers"] == 0
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_each_workers_fetches(configure, tmp_path, run, method):
     configure(DataloaderProfilingConfig={"NumSteps": 6}, DetailedProfilingConfig={"NumSteps": 9})
     source = """

@@ -160,6 +160,7 @@ def test_an_own_loop_with_no_end_is_cut(configure, run, warned, monkeypatch):
     assert f"cut before step {len(step_numbers(matmuls(run)))}," in warned[0]
 
 
+@pytest.mark.long
 def test_keras_on_torch_gets_torchs_profiler(configure, tmp_path, run):
     steps = {"StartStep": 1, "NumSteps": 2}
     configure(DetailedProfilingConfig=steps, DataloaderProfilingConfig=steps)

@@ -79,6 +79,7 @@ def test_inner_activations_come_from_an_uncompiled_step(hooked, finish, graphs, 
     else:
         call = torch.compile(model, fullgraph=True, backend=graphs)
     train(call, sgd(model), 7)
+    vars(model).pop("_compile_kwargs", None)  # Lightning, once imported, notes the backend there.
     assert b"smdebug" not in pickle.dumps(model)
     trial = finish(hook)
     assert (graphs.compiled, graphs.runs) == (1, 4)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from smdebug_lite import modes
 from smdebug_lite.trials import create_trial
@@ -40,6 +41,7 @@ def test_the_demo_records_profiles_and_exports(tmp_path):
     assert times == sorted(times)
 
 
+@pytest.mark.long
 def test_the_demo_from_the_sample_config(tmp_path):
     run_script(tmp_path, SOURCE, "--config", ROOT / "config/hook.json", "--epochs", 2)
     trial = create_trial(tmp_path / "runs/from_config")

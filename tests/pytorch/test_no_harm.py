@@ -228,6 +228,7 @@ def test_a_disk_that_fills_up_does_not_stop_training(tmp_path):
 
 
 @pytest.mark.parametrize(("include_workers", "writers"), [("one", 1), ("all", 2)])
+@pytest.mark.long
 def test_workers_under_ddp(tmp_path, include_workers, writers):
     source = f"""
         import sys, torch, smdebug_lite.pytorch as smd

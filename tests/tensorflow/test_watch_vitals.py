@@ -128,6 +128,7 @@ def test_under_xla_the_step_is_left_alone(tmp_path):
     assert_allclose(steps["gradient_norm"][:2], np.linalg.norm(gradients[:2], axis=1), 1e-4)
 
 
+@pytest.mark.long
 def test_loss_scale_is_taken_out_and_skipped_steps_are_no_incident(tmp_path, mixed_float16):
     def build():
         scaler = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(toys.RATE), 2.0**20)

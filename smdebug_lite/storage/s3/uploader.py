@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 import threading
 import time
 
@@ -25,6 +26,7 @@ from smdebug_lite.storage.s3.upload import Upload
 PASS_SECONDS = 2.0
 LINGER_SECONDS = 600.0
 _LONGEST_PAUSE_SECONDS = 10.0
+_NICENESS = 10
 _KEEP_STEPS_SECONDS = 60.0
 _KEEP_PROFILES_SECONDS = 3600.0
 _PROFILES = (f"{trace_layout.FRAMEWORK}/", f"{trace_layout.SYSTEM}/")
@@ -49,7 +51,7 @@ class Uploader:
             with spool.locked():
                 requests, held = files.names(spools.FLUSH), spool.has(spools.HOLDERS)
                 order = files.stamp(spools.ORDER)
-            sent = self._pass(everything=bool(requests) or not held)
+            sent = self._pass(everything=True) if requests or not held else self._pass_gently()
             with spool.locked():
                 # A whole job may have come and gone during the pass. It has renewed the order.
                 held = held or spool.has(spools.HOLDERS) or files.stamp(spools.ORDER) != order
@@ -67,6 +69,21 @@ class Uploader:
             while time.monotonic() < wake and files.names(spools.FLUSH) <= requests:
                 time.sleep(0.1)
         return None
+
+    def _pass_gently(self) -> bool:
+        """A pass that leaves the processor to the job. One that somebody waits for does not."""
+
+        def work() -> None:
+            # On Linux this concerns one thread and those it starts. It could not be undone.
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):
+                    os.nice(_NICENESS)
+            self._pass(everything=False)
+
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+        return self._error is None
 
     def _pass(self, everything: bool) -> bool:
         began = time.time()
