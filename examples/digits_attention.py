@@ -60,7 +60,7 @@ def main() -> None:
     data = TensorDataset(torch.tensor(digits.images / 16).float(), torch.tensor(digits.target))
     model = Classifier()
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-    for epoch in range(14):
+    for epoch in range(24):
         for images, labels in DataLoader(data, batch_size=64, shuffle=True, drop_last=True):
             loss = nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()
