@@ -57,7 +57,7 @@ RESTARTED = """
             optimizer.zero_grad()
             time.sleep(0.02)
     finally:
-        os.write(1, f"{step}\\n".encode())
+        os.write(1, f"<{step}>\\n".encode())
 """
 
 KILLED = """
@@ -130,7 +130,7 @@ def test_an_unchanged_script_is_killed_restarted_and_stopped_in_one_run(tmp_path
         (1, 0, "", True),
         (1, 1, "", True),
     ]
-    first, second = re.findall(r"(?m)^\d+$", out)  # Some releases of gloo print too.
+    first, second = re.findall(r"<(\d+)>", out)  # Some releases of gloo print too.
     assert first == second == "10" and attempts[2].first_step == attempts[3].first_step > 0
     for attempt in attempts[2:]:
         steps = trial.vitals(worker=attempt.worker).global_steps

@@ -95,6 +95,7 @@ class Job:
     def said(self, key):
         """Every value that it has printed under this key."""
         lines = self._stem.with_suffix(".out").read_text().split("\n")[:-1]
+        lines = [line for line in lines if line.startswith("{")]  # Some releases of gloo print too.
         return [line[key] for line in map(json.loads, lines) if key in line]
 
     def until_said(self, key, times=1):
