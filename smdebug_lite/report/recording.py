@@ -13,6 +13,7 @@ from smdebug_lite.report.rows import Block, Column, Missing, Section, Table
 from smdebug_lite.report.wording import shown
 from smdebug_lite.rules.detector import counted
 from smdebug_lite.rules.findings import Status
+from smdebug_lite.storage import trace_layout
 
 _MAX_ROWS = 50
 _FOLDERS = {
@@ -59,9 +60,7 @@ def _cost(reading: Reading) -> Table:
     sizes: Counter[str] = Counter()
     for folder, what in _FOLDERS.items() if os.path.isdir(reading.source.path) else ():
         root = (
-            reading.source.profiler_dir
-            if folder in ("framework", "system")
-            else reading.source.path
+            reading.source.profiler_dir if folder in trace_layout.FOLDERS else reading.source.path
         )
         sizes[what] += _disk_bytes(f"{root}/{folder}")
     if parts := [f"{what} {shown(size, 'bytes')}" for what, size in sizes.most_common() if size]:

@@ -91,7 +91,7 @@ class Source:
 
     def has_profiles(self) -> bool:
         """Whether a profiler has begun to write."""
-        return any(map(self._profiles.exists, (trace_layout.FRAMEWORK, trace_layout.SYSTEM)))
+        return any(map(self._profiles.exists, trace_layout.FOLDERS))
 
     def require_data(self) -> None:
         """Raise, naming the closest runs, unless there is a run or profiler output."""

@@ -84,6 +84,11 @@ def read_attempt(store: Store, key: str) -> Attempt | None:
         return None
 
 
+def attempt_names(store: Store) -> list[tuple[int, str]]:
+    """The number and the worker of each attempt, by its file's name, oldest first."""
+    return list(filter(None, map(layout.parse_attempt_name, store.list(layout.ATTEMPTS))))
+
+
 def read_attempts(store: Store) -> list[Attempt]:
     """Every readable attempt, oldest first. smdebug's own runs have none."""
     names = filter(layout.parse_attempt_name, store.list(layout.ATTEMPTS))

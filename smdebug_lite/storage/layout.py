@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from smdebug_lite.core.collection_manager import COLLECTIONS_FOLDER
 
@@ -60,6 +61,11 @@ def series_file(attempt: int, segment: int, worker: str) -> str:
 def parse_index_name(name: str) -> tuple[int, str] | None:
     """The step and worker in an index file's name; None for any other file."""
     return _numbered(_INDEX_NAME, name)
+
+
+def steps_among(keys: Iterable[str]) -> list[tuple[int, str]]:
+    """The step and worker of each of these keys that names an index file, in order."""
+    return sorted(filter(None, (parse_index_name(key.rpartition("/")[2]) for key in keys)))
 
 
 def parse_attempt_name(name: str) -> tuple[int, str] | None:

@@ -18,6 +18,7 @@ from smdebug_lite.exceptions import DamagedRecord, SMDebugRuntimeError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import (
     Attempt,
+    attempt_names,
     machine,
     process_birth,
     read_attempt,
@@ -118,7 +119,7 @@ def end_attempt(store: LocalStore, attempt: Attempt, num_workers: int) -> None:
     try:
         note_attempt(store, attempt)
     finally:  # The marker is empty, so it may fit on a disk that is full.
-        latest = {worker: number for number, worker in _attempt_names(store)}
+        latest = {worker: number for number, worker in attempt_names(store)}
         present = {worker for worker, number in latest.items() if number >= attempt.number}
         others = present.union(f"worker_{rank}" for rank in range(num_workers)) - {attempt.worker}
         keys = (layout.attempt_file(latest.get(worker, 0), worker) for worker in others)
@@ -165,13 +166,9 @@ def _create_whole(store: LocalStore, key: str, data: bytes) -> None:
         store.remove(draft)
 
 
-def _attempt_names(store: LocalStore) -> list[tuple[int, str]]:
-    return list(filter(None, map(layout.parse_attempt_name, store.list(layout.ATTEMPTS))))
-
-
 def _follow_peer(store: LocalStore, attempt: Attempt, launch: Launch) -> bool:
     """Begin where another worker of this start did, if there is one. It reads few files."""
-    names = _attempt_names(store)
+    names = attempt_names(store)
     own = max((number for number, worker in names if worker == attempt.worker), default=-1)
     for number, worker in {n: worker for n, worker in names if n > own}.items():
         wait_until_filled(store, key := layout.attempt_file(number, worker))
@@ -185,7 +182,7 @@ def _follow_peer(store: LocalStore, attempt: Attempt, launch: Launch) -> bool:
 def _lead(
     store: LocalStore, attempt: Attempt, alone: bool, resume: bool, launch: Launch, count: bool
 ) -> None:
-    names, attempts = _attempt_names(store), read_attempts(store)
+    names, attempts = attempt_names(store), read_attempts(store)
     for other in attempts:
         # A peer may be slower to close the hook that came before this one.
         is_peer = not alone and other.worker != attempt.worker and launch.includes(other)

@@ -41,6 +41,11 @@ class Row(NamedTuple):
     listing: int
     marks: tuple[str, ...]
 
+    @property
+    def steps(self) -> range:
+        """Their global numbers."""
+        return range(self.step, self.step + self.count * self.stride, self.stride)
+
 
 @dataclass
 class Summary:

@@ -14,8 +14,7 @@ from smdebug_lite.storage.store import LocalStore
 
 def surviving_steps(store: LocalStore, attempt: Attempt) -> Iterator[tuple[StepIndex, bytes]]:
     """The index of each whole step, parsed and as it is stored. One without its data is removed."""
-    names = (key.rpartition("/")[2] for key, _ in store.walk(layout.INDEX))
-    for step, worker in sorted(filter(None, map(layout.parse_index_name, names))):
+    for step, worker in layout.steps_among(key for key, _ in store.walk(layout.INDEX)):
         if worker == attempt.worker and step >= attempt.first_step:
             key = layout.index_file(step, worker)
             with contextlib.suppress(OSError, DamagedRecord):

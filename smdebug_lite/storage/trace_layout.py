@@ -11,6 +11,7 @@ from pathlib import Path
 
 FRAMEWORK = "framework"
 SYSTEM = "system"
+FOLDERS = (FRAMEWORK, SYSTEM)
 END_MARKER = "training_job_end.ts"
 TIMELINE_SUFFIX = "pythontimeline.json"
 DETAILED_SUFFIX = "trace.json.gz"

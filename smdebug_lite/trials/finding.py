@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from smdebug_lite.exceptions import SMDebugFileNotFoundError
-from smdebug_lite.storage import layout
+from smdebug_lite.storage import layout, trace_layout
 from smdebug_lite.storage.store import LocalStore, Store, open_store
 
 _SIGNS_OF_A_RUN = (
@@ -19,7 +19,6 @@ _SIGNS_OF_A_RUN = (
     f"{layout.INDEX}/{0:09}",
     layout.END_MARKER,
 )
-_PROFILER_FOLDERS = ("framework", "system")
 _ONLY_PROFILES = "it holds profiler data alone, which create_trial(path, profiler=True) opens."
 _NO_PROFILES = "it holds tensors, but no profiler data."
 _LATER = " If its job has yet to start, create_trial(path, wait=60) waits for it."
@@ -39,7 +38,7 @@ def require_run(store: Store, wait: float, profiler: bool | None = False) -> Non
     `profiler` asks for profiler data in place of tensors, and None for either.
     """
     deadline = time.monotonic() + wait
-    signs = _SIGNS_OF_A_RUN * (not profiler) + _PROFILER_FOLDERS * (profiler is not False)
+    signs = _SIGNS_OF_A_RUN * (not profiler) + trace_layout.FOLDERS * (profiler is not False)
     while not any(map(store.exists, signs)):
         if time.monotonic() >= deadline:
             cause = _explain_remote(store) if store.remote else _explain(store.root)
@@ -57,7 +56,7 @@ def _is_vacant(store: Store) -> bool:
 
 
 def _explain_remote(store: Store) -> str:
-    if any(map(store.exists, _PROFILER_FOLDERS)):
+    if any(map(store.exists, trace_layout.FOLDERS)):
         return _ONLY_PROFILES
     if any(map(store.exists, _SIGNS_OF_A_RUN)):
         return _NO_PROFILES
@@ -70,7 +69,7 @@ def _explain_remote(store: Store) -> str:
 
 
 def _is_profiled(path: str) -> bool:
-    return any(map(LocalStore(path).exists, _PROFILER_FOLDERS))
+    return any(map(LocalStore(path).exists, trace_layout.FOLDERS))
 
 
 def _explain(path: str) -> str:

@@ -21,6 +21,7 @@ from smdebug_lite.exceptions import (
     StepUnavailable,
 )
 from smdebug_lite.storage import layout
+from smdebug_lite.storage.attempts import attempt_names
 from smdebug_lite.storage.incidents import read_incidents
 from smdebug_lite.storage.index import check_format
 from smdebug_lite.storage.run_folder import read_format_version
@@ -31,7 +32,7 @@ from smdebug_lite.trials.index_watcher import IndexFile, IndexWatcher
 from smdebug_lite.trials.job import Job
 from smdebug_lite.trials.scalars import Series
 from smdebug_lite.trials.steps import Part, StepState, StepTable, with_worker
-from smdebug_lite.trials.summaries import Summaries, attempts_of
+from smdebug_lite.trials.summaries import Summaries
 from smdebug_lite.trials.vitals import VitalsFollower
 
 NO_END = sys.maxsize
@@ -58,7 +59,7 @@ class Run:
         self._scalars: dict[str, dict[str, Series]] = {}
         # A finished run's, whose series are not read until one is asked for.
         self._unread: Summaries | None = None
-        self._unlisted: set[tuple[int, str]] | None = None  # Its attempts, if nothing was listed.
+        self._unlisted: list[tuple[int, str]] | None = None  # Its attempts, if nothing was listed.
         self._looked_at = 0.0
         self._scalar_steps: dict[tuple[str, ModeKeys], tuple[list[int], list[int]]] = {}
         self._refusal: SMDebugNotImplementedError | None = None
@@ -96,7 +97,7 @@ class Run:
         """Take in new files. `thoroughly` also looks at once whether the job's processes live."""
         if self._refusal:  # What came with that file was passed over, so no answer would be whole.
             raise self._refusal
-        if self._unlisted is None or self._unlisted != attempts_of(self.store):
+        if self._unlisted is None or self._unlisted != attempt_names(self.store):
             # Asked first: whatever an ended job wrote is there for the listings that follow.
             self._take_in(self.job.has_ended(thoroughly), None)
 
@@ -190,7 +191,7 @@ class Run:
         self._take_in_indexes(summaries.parts(self.table, len(files)) if summaries else {})
         if finished and self._kept == range(NO_END):
             self._unread = finished
-        elif not (self._unread and ended and self._unread.attempts == attempts_of(self.store)):
+        elif not (self._unread and ended and self._unread.attempts == attempt_names(self.store)):
             self._take_in_scalars()
         reached = sorted(self._reached.values(), reverse=True)[self.job.num_workers - 1 :]
         self.complete_up_to = NO_END if ended else reached[0] if reached else -1

@@ -9,7 +9,7 @@ from typing import Any
 from smdebug_lite.core.records import StepId
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.attempts import read_attempt
+from smdebug_lite.storage.attempts import attempt_names, read_attempt
 from smdebug_lite.storage.index import StepIndex
 from smdebug_lite.storage.store import Store
 from smdebug_lite.storage.summary import Summary, parse_summary
@@ -35,8 +35,9 @@ class Summaries:
             for name in store.list(layout.SUMMARY)
             if (parsed := layout.parse_summary_name(name))
         }
-        self.attempts = attempts_of(store) if named else set()
-        keys = [key for key in named if named[key] in self.attempts]  # Not "worker_0 (1)".
+        self.attempts = attempt_names(store) if named else []
+        known = set(self.attempts)
+        keys = [key for key in named if named[key] in known]  # Not "worker_0 (1)".
         held = 0
         for key, data in zip(keys, store.read_each(keys), strict=True):
             if held > MAX_HELD_BYTES:
@@ -68,7 +69,7 @@ class Summaries:
             return None
         files = set()
         for _, worker, summary in self._found.values():
-            spans = (range(r.step, r.step + r.count * r.stride, r.stride) for r in summary.rows)
+            spans = (row.steps for row in summary.rows)
             files |= {(step, worker) for steps in (summary.files, *spans) for step in steps}
         return sorted(files)
 
@@ -84,14 +85,8 @@ class Summaries:
                 self._on_damage(key, str(error))
                 continue
             for row in summary.rows:
-                steps = range(row.step, row.step + row.count * row.stride, row.stride)
                 rest: tuple[Any, ...] = (True, row.marks, *contents[row.listing])
-                for step, mode_step in zip(steps, count(row.mode_step, row.mode_stride)):
+                for step, mode_step in zip(row.steps, count(row.mode_step, row.mode_stride)):
                     at = StepId(step, row.mode, mode_step)
                     parts[step, worker] = Part(at, worker, None, *rest)
         return parts
-
-
-def attempts_of(store: Store) -> set[tuple[int, str]]:
-    """The number and the worker of each attempt, by its file's name."""
-    return set(filter(None, map(layout.parse_attempt_name, store.names(layout.ATTEMPTS))))

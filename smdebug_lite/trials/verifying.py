@@ -16,10 +16,10 @@ from smdebug_lite.storage import incidents, layout, tfrecord, vitals
 from smdebug_lite.storage.attempts import read_attempt
 from smdebug_lite.storage.index import StepIndex, check_format, has_checksum
 from smdebug_lite.storage.run_folder import read_format_version
-from smdebug_lite.storage.s3.mirror import FOLDERS as PROFILES
 from smdebug_lite.storage.s3.mirror import Mirror
 from smdebug_lite.storage.series import SeriesReader
 from smdebug_lite.storage.store import Store
+from smdebug_lite.storage.trace_layout import FOLDERS as PROFILES
 from smdebug_lite.trials.steps import StepTable, is_copy
 from smdebug_lite.trials.summaries import Summaries
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
-from smdebug_lite.storage import layout
-from smdebug_lite.storage.attempts import Attempt, read_attempt
+from smdebug_lite.storage import layout, trace_layout
+from smdebug_lite.storage.attempts import Attempt, attempt_names, read_attempt
 from smdebug_lite.storage.s3.client import Refused
 from smdebug_lite.storage.s3.store import S3Store
 
 # The profiler's end markers, and the run's.
-MARKERS = [f"{top}{layout.END_MARKER}" for top in ("framework/", "system/", "")]
+MARKERS = [*(f"{top}/{layout.END_MARKER}" for top in trace_layout.FOLDERS), layout.END_MARKER]
 
 _WAY_OUT = "Send this one elsewhere: `smdebug-lite sync FOLDER s3://bucket/new`."
 
@@ -45,7 +45,7 @@ class Claim:
     def require_not_overtaken(self, own: dict[str, Attempt], unsent: list[Step]) -> None:
         """Raise if another host has resumed the run without these steps, and used their numbers."""
         workers = {worker for _, worker in unsent}
-        for number, worker in self._names() if unsent else ():
+        for number, worker in attempt_names(self._remote) if unsent else ():
             if worker not in workers or (key := layout.attempt_file(number, worker)) in own:
                 continue
             same = [attempt for attempt in own.values() if attempt.worker == worker]
@@ -62,7 +62,7 @@ class Claim:
 
     def end(self, own: dict[str, Attempt]) -> None:
         """No process here records any more. The last host for which that holds ends the run."""
-        remote, names = self._remote, self._names()
+        remote, names = self._remote, attempt_names(self._remote)
         latest = max((number for number, _ in names), default=0)
         keys = {layout.attempt_file(*name) for name in names if name[0] == latest} - own.keys()
         others = remote.each(lambda key: read_attempt(remote, key), sorted(keys))
@@ -73,15 +73,11 @@ class Claim:
         """A name may be free only because the other job has fewer workers, or is smdebug's."""
         # Asked first: a peer sends its collections after its attempt.
         unknown_run = not ours.first_step and self._remote.exists(layout.COLLECTIONS)
-        names = self._names()
+        names = attempt_names(self._remote)
         peers = [name for name in names if name[0] == ours.number]
         peer = read_attempt(self._remote, layout.attempt_file(*peers[0])) if peers else None
         if (unknown_run and not names) or (peer and peer.world_size != ours.world_size):
             raise taken(self._remote.root)
-
-    def _names(self) -> list[tuple[int, str]]:
-        names = self._remote.list(layout.ATTEMPTS)
-        return list(filter(None, map(layout.parse_attempt_name, names)))
 
     def _remove_end(self) -> None:
         for key in filter(self._remote.exists, MARKERS):

@@ -102,8 +102,7 @@ def _require_same_run(local: LocalStore, remote: S3Store, there: dict[str, int])
 
 
 def _steps(store: LocalStore) -> list[Step]:
-    names = (key.rpartition("/")[2] for key, _ in store.walk(layout.INDEX))
-    return sorted(filter(None, map(layout.parse_index_name, names)))
+    return layout.steps_among(key for key, _ in store.walk(layout.INDEX))
 
 
 def _is_same_step(local: LocalStore, remote: S3Store, step: Step) -> bool:

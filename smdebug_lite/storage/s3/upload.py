@@ -25,6 +25,7 @@ from smdebug_lite.storage.s3.claim import MARKERS, Claim, Step
 from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
 from smdebug_lite.storage.s3.withholding import copy_public, public_index
 from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.trace_layout import FRAMEWORK
 
 # S3 cannot append, so a file that grows is sent whole again: this seldom, and at this rate at most.
 RESEND_SECONDS = 30.0
@@ -33,7 +34,6 @@ _STEPS_AT_ONCE = 32
 
 _NEEDED_BY_STEPS = (layout.RUN_FILE, layout.COLLECTIONS, layout.SERIES)
 _CLOSING = (layout.SUMMARY, layout.ATTEMPTS)
-_TIMELINES = "framework"
 # A step's event file outside the run's own folder of them: in a backup, or in a run within the run.
 _STEP_FILE = re.compile(r"(?:^|/)\d{12}_worker_[^/]*\.tfevents")
 
@@ -99,7 +99,7 @@ class Upload:
             self.strays = {key for key in keys if _STEP_FILE.search(key)}
             keys = [key for key in keys if key not in self.strays]
         if over:  # What a killed job's timeline had come to.
-            keys += (key for key, _ in local.walk(_TIMELINES) if key.endswith(layout.GROWING))
+            keys += (key for key, _ in local.walk(FRAMEWORK) if key.endswith(layout.GROWING))
         return keys
 
     def _own_attempts(self) -> dict[str, Attempt]:

@@ -116,8 +116,7 @@ class Uploader:
                 self._set_aside(step)
         self._upload.withheld.clear()
         crowded = self._spool.size() > self._spool.cap_bytes / 4
-        names = (key.rpartition("/")[2] for key in sent if key.startswith(f"{layout.INDEX}/"))
-        steps = sorted(filter(None, map(layout.parse_index_name, names)))
+        steps = layout.steps_among(key for key in sent if key.startswith(f"{layout.INDEX}/"))
         # A job that is restarted during an outage counts on from these.
         latest = {worker: step for step, worker in steps}
         for step in steps:
