@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,6 +28,7 @@ from benchmarks.harness import (
     serve,
     timed,
 )
+from smdebug_lite.core import threads
 
 HERE = "benchmarks.profiler"
 STEP_S = 0.020
@@ -108,9 +108,9 @@ def thread_shares(folder: str, seconds: float) -> list[float]:
     job = _job("20 ms")
     with _profiling(folder, job):
         job.run(10)
-        threads = {thread.name: thread.ident or 0 for thread in threading.enumerate()}
-        names = "smdebug-sampler", "smdebug-profiler"
-        clocks = [time.pthread_getcpuclockid(threads[name]) for name in names]
+        idents = {thread.name: thread.ident for thread in threads.running()}
+        names = "sampler", "profiler"
+        clocks = [time.pthread_getcpuclockid(idents[name]) for name in names]
         before = np.array([time.clock_gettime(clock) for clock in clocks])
         wall_s = timed(lambda: job.run(round(seconds / STEP_S))).wall
         return list((np.array([time.clock_gettime(clock) for clock in clocks]) - before) / wall_s)

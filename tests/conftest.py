@@ -3,14 +3,13 @@ import os
 import signal
 import socket
 import tarfile
-import threading
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from smdebug_lite.capture import lifetime
-from smdebug_lite.core import environment
+from smdebug_lite.core import environment, threads
 from tests.aws import aws_variables
 
 settings.register_profile(
@@ -75,7 +74,7 @@ def close_hooks():
     yield
     lifetime.del_hook()
     lifetime._close_all()
-    for thread in threading.enumerate():
-        if thread.name == "smdebug_lite writer":
+    for thread in threads.running():
+        if thread.name == "writer":
             thread.join(5)
             assert not thread.is_alive()

@@ -6,12 +6,12 @@ import contextlib
 import json
 import os
 import subprocess
-import threading
 from collections.abc import Callable
 
 from smdebug_lite.auto import telling
 from smdebug_lite.auto.telling import Report
 from smdebug_lite.core.log import logger
+from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.storage.children import start_python
 
 
@@ -24,8 +24,7 @@ class Sidecar:
         self._finishing = False
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = start_python("smdebug_lite.auto.following", run, *stop_on, **pipes)
-        self._thread = threading.Thread(target=self._listen, name="smdebug_lite live", daemon=True)
-        self._thread.start()
+        self._thread = HiddenThread("live", self._listen)
 
     def finish(self) -> Report:
         """The run has ended. Wait for the final report, and leave no process."""

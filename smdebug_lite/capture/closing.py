@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Sequence
 
 from smdebug_lite.capture.recorder import Recorder
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.profiler.session import Profiler
 
 # For a short step to come to its end, after which the training thread begins no other.
@@ -47,9 +47,7 @@ def before_sigterm(
             hand_over_owed()
 
     time.sleep(_STEP_SECONDS)
-    handing = threading.Thread(target=hand_over, daemon=True)
-    handing.start()
-    handing.join(_OWED_SECONDS)
+    HiddenThread("last readings", hand_over).join(_OWED_SECONDS)
     if recorder:
         recorder.salvage("SIGTERM")
     if profiler:

@@ -18,11 +18,13 @@ import platform
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from smdebug_lite.core import environment
+from smdebug_lite.core.threads import HiddenThread
 
 GRACE_SECONDS = 5
 
@@ -32,7 +34,7 @@ _TERM, _DEFAULT = int(signal.SIGTERM), 0
 _MACHINES, _Action = ("x86_64", "aarch64"), ctypes.c_size_t * 64
 
 _salvages: list[Callable[[], None]] = []
-_watching: threading.Thread | None = None
+_watching: HiddenThread | None = None
 _changing, _wake = threading.RLock(), threading.Event()
 _forking = threading.local()
 
@@ -115,9 +117,7 @@ def _may_come() -> bool:
 def _start_watching() -> None:
     global _watching
     if not _watching:
-        thread = threading.Thread(target=_watch, name="smdebug_lite sigterm", daemon=True)
-        thread.start()
-        _watching = thread
+        _watching = HiddenThread("sigterm", _watch)
 
 
 def _watch() -> None:
@@ -131,18 +131,16 @@ def _watch() -> None:
                 _watching = None
                 return
     try:
-        threading.Timer(GRACE_SECONDS, _die).start()
+        HiddenThread("grace", _die, GRACE_SECONDS)
         sys.setswitchinterval(1e-4)  # Else each of the writer's calls waits 5 ms for the GIL.
-        threads = [threading.Thread(target=salvage, daemon=True) for salvage in _salvages]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
+        for thread in [HiddenThread("salvage", salvage) for salvage in _salvages]:
             thread.join()
     finally:
         _die()
 
 
-def _die() -> None:
+def _die(after_seconds: float = 0) -> None:
+    time.sleep(after_seconds)
     _swap(_Action(_DEFAULT))
     os.kill(os.getpid(), _TERM)
 

@@ -21,6 +21,7 @@ from smdebug_lite.capture.steps import StepCounter
 from smdebug_lite.core import environment
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.core.values import to_float
 from smdebug_lite.storage import stop_request
 from smdebug_lite.storage.attempts import read_attempts
@@ -70,8 +71,7 @@ class StopWatch:
         self._closing = threading.Event()
         note = read_note(self._store, REQUEST)
         self._stale = {} if self._is_for_this_job(note) else note
-        self._thread = threading.Thread(target=self._watch, name="smdebug_lite stop", daemon=True)
-        self._thread.start()
+        self._thread = HiddenThread("stop", self._watch)
 
     def ask(self, reason: str) -> None:
         """Have all workers stop, as soon as they can agree. For the training thread."""
@@ -170,9 +170,7 @@ class StopWatch:
                     "Rank %s was asked to stop, and has begun no step for %g s. Ending it. %s",
                     *(self._worker.rank, self._deadline, self._reason),
                 )
-                writing = threading.Thread(target=self._write_out, daemon=True)
-                writing.start()
-                writing.join(_WRITING_SECONDS)
+                HiddenThread("last writes", self._write_out).join(_WRITING_SECONDS)
                 os._exit(1)  # Not 0, so that a launcher ends the ranks that cannot end themselves.
 
     def _write_out(self) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import SMDebugRuntimeError
@@ -16,6 +18,7 @@ class Faults:
         self.counts: Counter[str] = Counter()
         self._said: set[str] = set()
         self._pending: SMDebugRuntimeError | None = None
+        self._raised: SMDebugRuntimeError | None = None
 
     def report(
         self, kind: str, message: str, error: BaseException | None = None, count: int = 1
@@ -34,6 +37,16 @@ class Faults:
             self.notice(kind, f"{message}." if self.strict else f"{message}. Training goes on.")
             logger.debug("Cause:", exc_info=error)
 
+    def attempt(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function of ours from within the job. Its failure is a fault, and gives None."""
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if error is self._raised:
+                raise
+            self.report("internal errors", "The hook failed", error)
+            return None
+
     def notice(self, key: str, message: str) -> None:
         """Warn once for each key, about something that is not a loss of data."""
         if key not in self._said:
@@ -43,8 +56,8 @@ class Faults:
     def raise_if_strict(self) -> None:
         """In strict mode, raise the first fault since the last call. For the training thread."""
         if self._pending is not None:
-            error, self._pending = self._pending, None
-            raise error
+            self._raised, self._pending = self._pending, None
+            raise self._raised
 
     def summary(self) -> str:
         """What was lost, in a line; empty when nothing was."""

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 
-from smdebug_lite.core import environment
+from smdebug_lite.core import environment, threads
 
 _LEVELS = {
     "debug": logging.DEBUG,
@@ -31,7 +31,13 @@ class _Handler(logging.Handler):
             pass  # A closed or missing stream is no reason to stop a job.
 
 
+def _keep_thread_hidden(record: logging.LogRecord) -> bool:
+    threads.stay_hidden()
+    return True
+
+
 logger = logging.getLogger("smdebug_lite")
+logger.addFilter(_keep_thread_hidden)
 logger.addHandler(_Handler())
 logger.setLevel(
     _LEVELS.get(os.environ.get(environment.LOG_LEVEL, "").strip().lower(), logging.INFO)

@@ -6,9 +6,8 @@ served is then given up, with a warning, and training goes on.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage.trace_writer import Span
@@ -45,19 +44,3 @@ class LoaderTap(Protocol):
 
     def stop(self) -> None:
         """Stop, and leave nothing behind."""
-
-
-class Patch:
-    """Puts a wrapper in place of a class's or a module's function, until `undo`."""
-
-    def __init__(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        self._owner, self._name, self._original = owner, name, getattr(owner, name)
-        self._wrapper = wrap(self._original)
-        setattr(owner, name, self._wrapper)
-
-    def undo(self) -> bool:
-        """Put the original back. False if someone has wrapped our wrapper since: both stay."""
-        on_top = getattr(self._owner, self._name) is self._wrapper
-        if on_top:
-            setattr(self._owner, self._name, self._original)
-        return on_top

@@ -9,6 +9,7 @@ from typing import Any
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.log import logger
+from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.profiler import gauges
 from smdebug_lite.profiler.gpus import Gpus
 from smdebug_lite.profiler.local_ranks import Peer
@@ -35,8 +36,7 @@ class Sampler:
         self.interval_ms, self.peers = interval_ms, peers
         self._deliver = deliver
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="smdebug-sampler", daemon=True)
-        self._thread.start()
+        self._thread = HiddenThread("sampler", self._run)
 
     def stop(self, timeout_s: float) -> None:
         """End the thread. A job shorter than one interval gets its one sample now."""

@@ -7,7 +7,6 @@ a span reaches the disk, within that time. No failure ends it; each is counted i
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.profiler.config import ProfilerConfig
 from smdebug_lite.profiler.conversions import Conversions, Job
 from smdebug_lite.profiler.curves import Curves
@@ -72,8 +72,7 @@ class Writer:
         self._parser = ProfilerConfigParser(config_path())
         self._guarded(self._follow_config)
         self._guarded(self._follow_ranks)
-        self._thread = threading.Thread(target=self._run, name="smdebug-profiler", daemon=True)
-        self._thread.start()
+        self._thread = HiddenThread("profiler", self._run)
 
     def convert_later(self, job: Job, scratch: Path) -> None:
         """Have a window's raw traces converted. For any thread."""

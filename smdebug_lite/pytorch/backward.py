@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import BACKWARD_ENTRY, backward_id
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.pytorch.attach import contained
 
 # Gets the optimizer, and whether GradScaler is skipping its update.

@@ -19,8 +19,9 @@ from typing import Any
 import torch
 
 from smdebug_lite.core import environment
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.exceptions import SMDebugRuntimeError
-from smdebug_lite.profiler.plugs import Patch, ProfilerBusy
+from smdebug_lite.profiler.plugs import ProfilerBusy
 from smdebug_lite.storage.trace_import import TORCH_JSON
 
 # Above the level of the two lines that Kineto otherwise prints for each window.

@@ -21,8 +21,8 @@ from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS, now_us
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.profiler.inbox import WORKER_PHASE, take_all, this_thread
-from smdebug_lite.profiler.plugs import Patch
 from smdebug_lite.storage.trace_writer import Span
 
 WAIT_PHASE = "DataLoaderIter"

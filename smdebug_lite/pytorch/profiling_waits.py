@@ -20,7 +20,7 @@ from torch.compiler import is_compiling
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import backward_id, process_groups

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.storage.ring import Lease, Ring
 
 DEFAULT_BUFFER_BYTES = 256 << 20
@@ -50,8 +50,7 @@ class Background:
         self._waiting = False
         self._stopping = False
         # Started now: Python 3.12 refuses to start a thread once it is shutting down.
-        self._thread = threading.Thread(target=self._run, name="smdebug_lite writer", daemon=True)
-        self._thread.start()
+        self._thread = HiddenThread("writer", self._run)
 
     @property
     def stalled(self) -> bool:

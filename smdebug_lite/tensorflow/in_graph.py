@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.tensorflow import internals, replicas, values
 
 

@@ -14,7 +14,8 @@ from typing import Any
 
 import keras
 
-from smdebug_lite.profiler.plugs import Patch, ProfilerBusy
+from smdebug_lite.core.patches import Patch
+from smdebug_lite.profiler.plugs import ProfilerBusy
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.storage.trace_import import STEP_STATS
 

@@ -14,7 +14,7 @@ from accelerate.state import GradientState
 from transformers import Trainer, TrainerCallback
 
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.trainers.callback import BaseCallback
 
 __all__ = ["WatchCallback"]

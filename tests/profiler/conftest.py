@@ -1,9 +1,9 @@
 import json
 import tempfile
-import threading
 
 import pytest
 
+from smdebug_lite.core import threads
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.profiler.config import ProfilerConfig
 from smdebug_lite.profiler.session import Profiler
@@ -56,5 +56,5 @@ def nothing_left_behind(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     yield
     assert not list(scratch.glob("smdebug-lite-*"))
-    names = {thread.name for thread in threading.enumerate()}
-    assert not names & {"smdebug-profiler", "smdebug-sampler"}
+    names = {thread.name for thread in threads.running()}
+    assert not names & {"profiler", "sampler"}

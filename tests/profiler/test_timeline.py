@@ -9,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from smdebug_lite import modes
+from smdebug_lite.core import threads
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.profiler import SMProfilerEvents, inbox, writer
 from smdebug_lite.profiler.curves import Curves
@@ -38,11 +39,11 @@ def scalars(folder):
 
 
 def test_with_no_config_there_is_no_thread_and_no_file(start, run):
-    threads = threading.active_count()
+    before = set(threads.running())
     profiler = start()
     run_steps(profiler, range(3))
     with profiler.span("augment"):
-        assert threading.active_count() == threads
+        assert set(threads.running()) <= before
     profiler.close()
     assert not profiler.enabled and not run.exists()
 
@@ -178,7 +179,7 @@ def test_a_stuck_disk_costs_spans_and_holds_up_nothing(configure, start, run, fa
     profiler.close()
     assert faults.counts == {"spans dropped": 7, "profiler files not finished": 1}
     released.set()
-    wait_until(lambda: all(t.name != "smdebug-profiler" for t in threading.enumerate()))
+    wait_until(lambda: all(t.name != "profiler" for t in threads.running()))
 
 
 def test_a_forked_child_writes_nothing(configure, tmp_path, run):

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from smdebug_lite.core.threads import HiddenThread, running
+
 _POLL_SECONDS = 1.0
 
 
@@ -23,8 +25,7 @@ class StallWatch:
     ) -> None:
         self._position, self._limit, self._on_stall = position, limit, on_stall
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="smdebug_lite stalls", daemon=True)
-        self._thread.start()
+        self._thread = HiddenThread("stalls", self._run)
 
     def close(self) -> None:
         """End the thread."""
@@ -47,6 +48,7 @@ class StallWatch:
 def all_stacks() -> str:
     """Every thread's stack, with no values of variables."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
+    names |= {thread.ident: f"smdebug_lite {thread.name}" for thread in running()}
     return "\n".join(
         f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
         for ident, frame in sys._current_frames().items()

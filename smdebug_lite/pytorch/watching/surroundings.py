@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.utils.data import dataloader
 
-from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.pytorch import compiled
 from smdebug_lite.pytorch.watching.clock import PhaseClock
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from smdebug_lite.core import environment
 from smdebug_lite.core.log import logger
+from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.children import start_python
@@ -51,7 +52,7 @@ class Hold:
                 f"Cannot use {spool.files.root}, where files wait for their upload ({error}). Name "
                 f"a folder on a local disk in {environment.SPOOL_DIR}."
             ) from None
-        threading.Thread(target=self._watch, name="smdebug_lite spool", daemon=True).start()
+        HiddenThread("spool", self._watch)
 
     @property
     def folder(self) -> str:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from smdebug_lite.profiler.plugs import Patch
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.tensorflow import internals, values
 from smdebug_lite.tensorflow.patches import Patches
 
