@@ -1,0 +1,1 @@
+"""The promise never to harm a job, as a check: see docs/reliability.md."""
