@@ -123,7 +123,8 @@ def watch_script(out_dir: str | os.PathLike[str], stop_on: Any = None, **options
 
     global _current
     _current = run = Automatic(location("out_dir", out_dir), checked_stop_on(stop_on), options)
-    run._undo.append(ImportWatch(run.patch_frameworks).remove)
+    if environment.smdebug_enabled():
+        run._undo.append(ImportWatch(run.patch_frameworks).remove)
     return run
 
 

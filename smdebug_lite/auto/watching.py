@@ -12,7 +12,6 @@ from smdebug_lite.auto.listening import Live
 from smdebug_lite.auto.retiring import Watch
 from smdebug_lite.auto.stop_on import checked_stop_on
 from smdebug_lite.capture import lifetime
-from smdebug_lite.core import environment
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.storage.store import is_remote, location
 
@@ -48,8 +47,7 @@ def begin(
     lifetime.set_hook(latest)
     idle.findings = []
     worker = idle._worker()
-    switched_off = options.get("dry_run") or not environment.smdebug_enabled()
-    if switched_off or idle._foreign:
+    if options.get("dry_run") or idle._foreign:
         return idle
 
     call = Watch(models, named, caller)

@@ -66,7 +66,8 @@ class BaseHook(HookCollections):
     ) -> None:
         self._to = Destination(out_dir, export_tensorboard, tensorboard_dir, max_run_bytes)
         self.out_dir, self.tensorboard_dir = self._to.out_dir, self._to.tensorboard_dir
-        self.dry_run = to_bool("dry_run", dry_run)
+        switched_off = not environment.smdebug_enabled()
+        self.dry_run = to_bool("dry_run", dry_run) or switched_off
         self.include_workers = settings.checked_include_workers(include_workers)
         deadline_seconds()  # Checked before the folder is taken.
         self.mode = ModeKeys.GLOBAL
@@ -82,7 +83,8 @@ class BaseHook(HookCollections):
         self._early: dict[str, tuple[Any, list[str]]] = {}
         self._filled: set[str] = set()
         self._closed = False
-        self._foreign = self._is_in_helper_process()
+        # This process is not to be recorded, so nothing is attached and no step is counted.
+        self._foreign = switched_off or self._is_in_helper_process()
         resume = to_bool("resume", resume)
         try:
             self._start(resume, to_int("max_buffer_bytes", max_buffer_bytes, minimum=1 << 20))
@@ -271,7 +273,7 @@ class BaseHook(HookCollections):
         return self._stop.due(mode) if self._stop and self._stop.requested else None
 
     def _check_before_first_step(self) -> None:
-        """Raise for a collection that can save nothing, which is known no sooner."""
+        """Warn of a collection that can save nothing, which is known no sooner."""
         on = None if self._planner.save_all else self._planner.switched_on
         settings.check_collections(self.collection_manager, on, self._filled, self._faults)
 

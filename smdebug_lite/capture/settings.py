@@ -93,7 +93,7 @@ def is_out_of_reach(folder: str, worker: Worker) -> bool:
 def check_collections(
     manager: CollectionManager, switched_on: Iterable[str] | None, filled: set[str], faults: Faults
 ) -> None:
-    """Catch a custom collection that would silently save nothing. None means that all are on.
+    """Warn of a custom collection that would silently save nothing. None means that all are on.
 
     `filled` names those that `save_tensor` has written to, which need no pattern.
     """
@@ -102,7 +102,8 @@ def check_collections(
         if name in manager.built_in or name in filled or name == CollectionKeys.SM_METRICS:
             continue
         if name in on and collection.is_empty():
-            raise InvalidCollectionConfiguration(name, closest(name, manager.built_in, limit=1))
+            hint = closest(name, manager.built_in, limit=1)
+            faults.warn_or_raise(f"collection {name}", InvalidCollectionConfiguration(name, hint))
         if name not in on and not collection.is_empty():
             faults.notice(
                 f"collection {name}",

@@ -27,7 +27,7 @@ SPOOL_BYTES = "SMDEBUG_SPOOL_BYTES"
 # Without SMDEBUG_SPOOL_DIR, they wait below this folder, or else below ~/.cache.
 CACHE_HOME = "XDG_CACHE_HOME"
 
-# "false" makes `get_hook` return None, and `watch` and `run` record nothing.
+# "false" makes `get_hook` return None, and every hook, `watch` and `run` do nothing.
 USE_SMDEBUG = "USE_SMDEBUG"
 
 # debug, info (the default), warning, error, critical or off.

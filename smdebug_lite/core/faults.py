@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from smdebug_lite.core.log import logger
-from smdebug_lite.exceptions import SMDebugRuntimeError
+from smdebug_lite.exceptions import SMDebugError, SMDebugRuntimeError
 
 
 class Faults:
@@ -18,7 +18,7 @@ class Faults:
         self.counts: Counter[str] = Counter()
         self._said: set[str] = set()
         self._pending: SMDebugRuntimeError | None = None
-        self._raised: SMDebugRuntimeError | None = None
+        self._raised: SMDebugError | None = None
 
     def report(
         self, kind: str, message: str, error: BaseException | None = None, count: int = 1
@@ -52,6 +52,13 @@ class Faults:
         if key not in self._said:
             self._said.add(key)
             logger.warning(message)
+
+    def warn_or_raise(self, key: str, error: SMDebugError) -> None:
+        """A wrong setting that shows only once training runs: strict mode alone raises it."""
+        if self.strict:
+            self._raised = error
+            raise error
+        self.notice(key, str(error))
 
     def raise_if_strict(self) -> None:
         """In strict mode, raise the first fault since the last call. For the training thread."""

@@ -58,7 +58,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             self.set_optimizer_variables(listed() if callable(listed) else listed)
             return operation
 
-        if not (self._closed or self._patches.has(optimizer, "apply_gradients")):
+        if not (self._closed or self._foreign or self._patches.has(optimizer, "apply_gradients")):
             self._patches.set(optimizer, "apply_gradients", apply_gradients)
         return optimizer
 

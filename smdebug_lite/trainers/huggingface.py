@@ -13,6 +13,7 @@ from typing import Any
 from accelerate.state import GradientState
 from transformers import Trainer, TrainerCallback
 
+from smdebug_lite.core import environment
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patches import Patch
 from smdebug_lite.trainers.callback import BaseCallback
@@ -26,7 +27,8 @@ class WatchCallback(BaseCallback, TrainerCallback):
     _logs_evaluation = _ended_by_train = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> WatchCallback:
-        _wrap_train()
+        if environment.smdebug_enabled():
+            _wrap_train()
         return super().__new__(cls)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -105,8 +105,8 @@ def test_should_save_tensor_or_collection(tmp_path):
     assert answers() == [False] * 3
 
 
-def test_a_collection_that_can_match_nothing_is_refused_at_the_first_step(tmp_path):
-    hook = ToyHook(tmp_path, include_collections=["wieghts"])
+def test_a_collection_that_can_match_nothing_is_refused_in_strict_mode(tmp_path):
+    hook = ToyHook(tmp_path, include_collections=["wieghts"], strict=True)
     with pytest.raises(InvalidCollectionConfiguration, match="Closest: 'weights'"):
         hook.run()
 
