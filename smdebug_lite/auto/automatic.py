@@ -18,7 +18,6 @@ from typing import Any
 
 from smdebug_lite.auto import frameworks
 from smdebug_lite.auto.imports import ImportWatch
-from smdebug_lite.auto.optimizers import OptimizerWatch
 from smdebug_lite.auto.stop_on import checked_stop_on
 from smdebug_lite.core import environment
 from smdebug_lite.core.faults import Faults
@@ -33,6 +32,7 @@ class Automatic:
     def __init__(self, out_dir: str, stop_on: list[str], options: dict[str, Any]) -> None:
         self.out_dir, self.stop_on, self.options = out_dir, stop_on, options
         self.hook: Any = None
+        self.is_under_run = False  # Then it has heard of each framework's import.
         self._faults = Faults()
         self._patched: set[str] = set()
         self._undo: list[Callable[[], object]] = []
@@ -59,13 +59,21 @@ class Automatic:
             hook.close()
         return True
 
-    def note_own_watch(self, folder: str) -> None:
+    def folder_for(self, worker: Any) -> str:
+        """`out_dir`, unless srun has started several tasks that have not joined into one job."""
+        from smdebug_lite.auto.folders import task_folder
+        from smdebug_lite.storage.launch import slurm_task
+
+        task = slurm_task() if worker.world_size == 1 and self.is_under_run else None
+        return task_folder(self.out_dir, task[0]) if task else self.out_dir
+
+    def note_own_watch(self, folder: str, followed: str) -> None:
         """Tell `run` that the script gives its own verdict, unless it dies first."""
         from smdebug_lite.auto.folders import OWN_WATCH
         from smdebug_lite.storage.places import local_side
 
         with contextlib.suppress(OSError):
-            local_side(self.out_dir).put(OWN_WATCH, json.dumps({"out_dir": folder}).encode())
+            local_side(followed).put(OWN_WATCH, json.dumps({"out_dir": folder}).encode())
 
     def close(self) -> None:
         """End the run, and leave the frameworks as they were. Exit does as much."""
@@ -77,11 +85,17 @@ class Automatic:
 
     def _patch(self, name: str, module: Any) -> None:
         if name == "torch":
-            self._undo.append(OptimizerWatch(module, self._watch, self._contained).remove)
+            from smdebug_lite.auto.optimizers import OptimizerWatch
+
+            on_model = partial(self._contained, self._watch)
+            self._undo.append(OptimizerWatch(on_model, self._torch_hook, self.is_under_run).remove)
         else:
             from smdebug_lite.tensorflow.watching import on_first_fit
 
             self._undo.append(on_first_fit(partial(self._contained, self._watch), module))
+
+    def _torch_hook(self) -> Any:
+        return self.hook if hasattr(self.hook, "register_module") else None
 
     def _watch(self, model: Any) -> None:
         if not self._active:
@@ -100,7 +114,8 @@ class Automatic:
         self._active = False  # It is tried once.
         try:
             with _silenced():
-                self.hook = kind(self.out_dir, listener=listener, **self.options)
+                folder = self.folder_for(kind(self.out_dir, dry_run=True)._worker())
+                self.hook = kind(folder, listener=listener, **self.options)
         finally:
             lifetime.set_hook(scripts_own)
         listener.begin(self.hook)
@@ -134,6 +149,7 @@ def current() -> Automatic | None:
     order = os.environ.get(environment.RUN_ORDER)
     if _current is None and order and environment.smdebug_enabled():
         _current = Automatic(**json.loads(order))
+        _current.is_under_run = True
     return _current
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import os
@@ -13,6 +14,7 @@ from smdebug_lite.capture.settings import Worker
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.launch import EARLY_SECONDS
+from smdebug_lite.storage.places import users_folder
 from smdebug_lite.storage.run_folder import FolderTaken, plan_attempt, wait_until_filled
 from smdebug_lite.storage.store import LocalStore
 
@@ -21,6 +23,11 @@ RUNS_FOLDER = "smdebug_runs"
 OWN_WATCH = "own_watch.json"
 # In RUNS_FOLDER: notes by which a job's workers, and its restarts, find the folder that it has.
 _NOTES = ".jobs"
+_NAME_ONE = "Name another, with out_dir= or --out."
+
+
+class NoFolder(SMDebugRuntimeError):
+    """There is nowhere to record. That is no reason to keep a script from running."""
 
 
 def run_name(script: str) -> str:
@@ -31,10 +38,8 @@ def run_name(script: str) -> str:
 
 def fresh_folder(script: str) -> str:
     """Make `smdebug_runs/<time>-<script>`, which git is told to ignore."""
-    store = LocalStore(os.path.abspath(RUNS_FOLDER))
+    store = _runs()
     try:
-        if not store.exists(".gitignore"):
-            store.put(".gitignore", b"*\n")
         return new_folder(store.path(run_name(script)))
     except OSError as error:
         raise _cannot_make(store, error) from None
@@ -48,7 +53,7 @@ def job_folder(script: str, worker: Worker, call: int = 0) -> str:
     launch = worker.launch
     if worker.world_size == 1 and not launch.launcher:
         return fresh_folder(script)
-    store = LocalStore(os.path.abspath(RUNS_FOLDER))
+    store = _runs()
     job = ascii((launch.job, os.path.basename(script), call))
     notes = f"{_NOTES}/{hashlib.sha256(job.encode()).hexdigest()[:16]}"
     number = max((int(name) for name in store.list(notes) if name.isdecimal()), default=0)
@@ -79,6 +84,25 @@ def new_folder(first_choice: str) -> str:
             folder = f"{first_choice}-{next(numbers)}"
 
 
+def task_folder(folder: str, task: int) -> str:
+    """Where one of srun's tasks records, if it turns out to train by itself."""
+    return f"{folder}-task{task}" if task else folder
+
+
+def _runs() -> LocalStore:
+    """In the working folder; or in one of the user's, if that cannot be written."""
+    with contextlib.suppress(OSError):
+        store = LocalStore(os.path.abspath(RUNS_FOLDER))
+        if not store.exists(".gitignore"):
+            with contextlib.suppress(FileExistsError):
+                store.create(".gitignore", b"*\n")
+        if os.access(store.root, os.W_OK | os.X_OK):
+            return store
+    if spare := users_folder("runs"):
+        return LocalStore(spare)
+    raise NoFolder(f"No folder can be written, so nothing is recorded. {_NAME_ONE}")
+
+
 def _noted_folder(store: LocalStore, note: str, worker: Worker) -> str | None:
     """The folder that a note names, unless it is an earlier job's."""
     wait_until_filled(store, note)
@@ -88,14 +112,13 @@ def _noted_folder(store: LocalStore, note: str, worker: Worker) -> str | None:
         age = time.time() - os.path.getmtime(run.root)
         if not name.strip(".") or (age > EARLY_SECONDS and not run.exists(layout.ATTEMPTS)):
             return None
-        plan_attempt(run, worker.name, worker.world_size == 1, False, worker.launch, count=False)
+        launch = dataclasses.replace(worker.launch, scheduled="")  # It may run many scripts.
+        plan_attempt(run, worker.name, worker.world_size == 1, False, launch, count=False)
     except (OSError, ValueError, FolderTaken):
         return None
     return run.root
 
 
-def _cannot_make(store: LocalStore, error: OSError) -> SMDebugRuntimeError:
-    return SMDebugRuntimeError(
-        f"Cannot make a folder in {store.root}: {error.strerror}. "
-        "Name another, with out_dir= or --out."
-    )
+def _cannot_make(store: LocalStore, error: OSError) -> NoFolder:
+    cause = f"Cannot make a folder in {store.root} ({error.strerror})"
+    return NoFolder(f"{cause}, so nothing is recorded. {_NAME_ONE}")

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from smdebug_lite.auto.telling import Report
+from smdebug_lite.auto.telling import PATIENCE_SECONDS, Report, Teller
 from smdebug_lite.rules.actions import why_not_to_stop
 from smdebug_lite.rules.catalog import RuleSpec, build
 from smdebug_lite.rules.diagnosis import RULE_NAMES, diagnose
@@ -108,27 +108,48 @@ class Follower:
             unchecked=unchecked,
             judged=any(f.status is Status.NO_ISSUES_FOUND and f not in asked_for for f in findings),
             saved_batches=sorted({i.step for i in trial.incidents() if i.batch_saved}),
+            skipped_captures=[
+                i.step
+                for i in trial.incidents()
+                if i.kind == "non_finite" and i.evidence.get("bytes_not_saved")
+            ],
         )
 
 
-def main(run: str, *stop_on: str) -> None:
-    """Write reports to standard output. A line on standard input says that the run has ended."""
-    ended, job = threading.Event(), os.getppid()
+def main(run: str, jobs_stderr: str, *stop_on: str) -> None:
+    """Write reports to standard output. A line on standard input says that the run has ended.
+
+    A further one holds a `Teller`: the job cannot wait, so the verdict goes to its standard error.
+    """
+    ended, left, job = threading.Event(), threading.Event(), os.getppid()
+    tellers: list[Teller] = []
+    reports: list[Report] = []
 
     def listen() -> None:
-        if not sys.stdin.readline():
-            os._exit(0)
-        ended.set()
+        for line in sys.stdin:
+            ended.set()
+            if line.strip():
+                tellers.append(Teller.decode(line))
+                return left.set()
+        os._exit(0)
 
     def outlive_no_job() -> None:
         while os.getppid() == job:  # A forked worker may hold our standard input open.
-            time.sleep(1)
+            time.sleep(0.5)
+        time.sleep(PATIENCE_SECONDS if ended.is_set() and left.wait(1) else 0)
         os._exit(0)
 
     def tell(report: Report) -> None:
-        print(json.dumps(vars(report)), flush=True)
+        reports[:] = [report]
+        with contextlib.suppress(OSError):
+            print(json.dumps(vars(report)), flush=True)
 
     for target in (listen, outlive_no_job):
         threading.Thread(target=target, daemon=True).start()
     Follower(run, list(stop_on)).follow(ended, tell)
+    os.close(1)
+    if left.wait() and jobs_stderr:
+        os.dup2(int(jobs_stderr), 2)
+        tellers[0].news(reports[0])
+        tellers[0].conclude(reports[0])
     os._exit(0)

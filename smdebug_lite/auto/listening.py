@@ -12,9 +12,11 @@ from smdebug_lite.auto import Callback
 from smdebug_lite.auto.sidecar import Sidecar
 from smdebug_lite.auto.stop_on import NON_FINITE
 from smdebug_lite.auto.telling import Report, Teller, say
+from smdebug_lite.capture import lifetime
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.vitals import Incident
 from smdebug_lite.storage.places import Places, to_follow
+from smdebug_lite.storage.store import is_remote
 
 
 class Quiet:
@@ -76,7 +78,7 @@ class Live(Quiet):
     def begin(self, hook: Any) -> None:
         """Start the diagnosis, on the first worker."""
         super().begin(hook)
-        self._teller = Teller(hook.out_dir)
+        self._teller, self._remote = Teller(hook.out_dir), is_remote(hook.out_dir)
         if hook._worker().rank == 0:
             try:
                 self._places.folder(hook.out_dir)  # Keeps a spool until the verdict is given.
@@ -103,11 +105,14 @@ class Live(Quiet):
     def on_close(self) -> None:
         """Wait for the final diagnosis, and give the verdict."""
         super().on_close()
-        if self._sidecar:
-            report = self._sidecar.finish()
-            self._hear(report)
-            if report.steps or report.issues or report.error:  # Or else the hook has said so.
-                self._teller.verdict(report)
+        if sidecar := self._sidecar:
+            # The script's own callback must hear all, and a spool is gone once we release it.
+            may_leave = lifetime.is_exiting() and not (
+                self._callbacks.get("on_finding") or self._remote
+            )
+            if report := sidecar.finish_or_leave(self._teller) if may_leave else sidecar.finish():
+                self._hear(report)
+                self._teller.conclude(report)
         self._places.release(wait=False)
         self.hand_over()
         self._callbacks.clear()  # They may hold the model.

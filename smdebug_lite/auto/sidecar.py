@@ -6,13 +6,18 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Callable
 
 from smdebug_lite.auto import telling
-from smdebug_lite.auto.telling import Report
+from smdebug_lite.auto.telling import Report, Teller
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.storage.children import start_python
+
+_MODULE = "smdebug_lite.auto.following"
+# How long the script's exit waits for the verdict.
+_EXIT_SECONDS = 1.5
 
 
 class Sidecar:
@@ -23,25 +28,48 @@ class Sidecar:
         self._final: Report | None = None
         self._finishing = False
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = start_python("smdebug_lite.auto.following", run, *stop_on, **pipes)
+        with contextlib.ExitStack() as stack:
+            lent: list[int] = []  # The job's standard error, for a verdict that outlasts the job.
+            with contextlib.suppress(OSError):
+                lent += [os.dup(2)] if os.name == "posix" and sys.__stderr__ else []
+            for descriptor in lent:
+                stack.callback(os.close, descriptor)
+            arguments = run, str(lent[0] if lent else ""), *stop_on
+            self._process = start_python(_MODULE, *arguments, pass_fds=lent, **pipes)
         self._thread = HiddenThread("live", self._listen)
+
+    def finish_or_leave(self, teller: Teller) -> Report | None:
+        """The script is exiting. A verdict that takes long is left to the process to tell."""
+        self._finishing = True
+        self._send(b"")
+        self._thread.join(_EXIT_SECONDS)
+        if not self._thread.is_alive():
+            return self.finish()
+        self._on_report = lambda report: None
+        self._send(teller.encode())
+        self._process.returncode = 0  # Or else Python warns that it is still running.
+        return None
 
     def finish(self) -> Report:
         """The run has ended. Wait for the final report, and leave no process."""
         self._finishing = True
         try:
-            if self._process.stdin and self._process.poll() is None:
-                with contextlib.suppress(OSError):
-                    os.write(self._process.stdin.fileno(), b"\n")
+            self._send(b"")
             self._thread.join(telling.PATIENCE_SECONDS)
             late = self._thread.is_alive()
         finally:
             self._process.kill()
+            self._process.wait()
             self._thread.join(1)
             if self._process.stdin:
                 self._process.stdin.close()
         why = f"it took over {telling.PATIENCE_SECONDS:g} s" if late else "its process had ended"
         return self._final or Report(final=True, error=why)
+
+    def _send(self, line: bytes) -> None:
+        if self._process.stdin and self._process.poll() is None:
+            with contextlib.suppress(OSError):
+                os.write(self._process.stdin.fileno(), line + b"\n")
 
     def _listen(self) -> None:
         assert self._process.stdout
@@ -52,8 +80,8 @@ class Sidecar:
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
                     self._hear(line)
-        status = self._process.wait()
         if not self._finishing:
+            status = self._process.wait()
             logger.warning(
                 "The live diagnosis has ended, with status %s. Training and recording go on.",
                 status,

@@ -20,9 +20,12 @@ from smdebug_lite.auto.following import Follower
 from smdebug_lite.auto.signals import Relay
 from smdebug_lite.auto.telling import Report, Teller, say
 from smdebug_lite.capture.settings import Worker, check_writable
+from smdebug_lite.capture.stopping import FAULT_STATUS
 from smdebug_lite.core import environment
 from smdebug_lite.exceptions import SMDebugRuntimeError
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.launch import slurm_task
 from smdebug_lite.storage.places import Places, local_side, to_follow
 from smdebug_lite.storage.run_folder import FolderTaken, plan_attempt
 from smdebug_lite.storage.stop_request import read_note
@@ -40,6 +43,8 @@ def supervise(
 ) -> int:
     """Run Python with these arguments, give a verdict, and return its code: -n for signal n."""
     worker = Worker.from_environment()
+    task = slurm_task() if worker.world_size == 1 else None
+    worker = Worker(*task) if task else worker
     paths = filter(None, [_BOOT, os.environ.get("PYTHONPATH")])
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     variables.pop(environment.RUN_ORDER, None)
@@ -47,14 +52,20 @@ def supervise(
     if environment.smdebug_enabled():
         if launcher := worker.launch.launcher:
             variables[environment.LAUNCHER] = launcher
-        folder = _free_folder(out_dir, arguments, worker, options.get("resume", False), places)
+        try:
+            folder = _free_folder(out_dir, arguments, worker, options.get("resume", False), places)
+        except folders.NoFolder as error:
+            say(logging.WARNING, str(error))
+    if folder:
         order = {"out_dir": folder, "stop_on": stop_on, "options": options}
         variables[environment.RUN_ORDER] = json.dumps(order)
     with Relay() as relay:
         child = subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False)
-        if folder is None or worker.rank:
+        if folder is None or (worker.rank and not task):
             return relay.wait_for(child)
-        diagnosis = _Diagnosis(folder, to_follow(folder, worker.world_size), stop_on)
+        folder = folders.task_folder(folder, worker.rank)
+        followed = to_follow(folder, worker.world_size)
+        diagnosis = _Diagnosis(folder, followed, stop_on, may_not_exist=bool(worker.rank))
         code = relay.wait_for(child)
         report = diagnosis.conclude(_ending(code), relay)
     places.release(wait=_is_unclosed(folder))  # A hook that has closed has waited already.
@@ -69,7 +80,8 @@ def supervise(
 class _Diagnosis:
     """Runs on a thread, whose failure or slowness cannot keep a signal from the script."""
 
-    def __init__(self, folder: str, followed: str, stop_on: list[str]) -> None:
+    def __init__(self, folder: str, followed: str, stop_on: list[str], may_not_exist: bool) -> None:
+        self._may_not_exist = may_not_exist
         self._folder, self._followed, self._stop_on = folder, followed, stop_on
         self._store = local_side(folder)
         self._teller = Teller(folder)
@@ -97,6 +109,10 @@ class _Diagnosis:
         return report
 
     def _follow(self) -> None:
+        while self._may_not_exist and not self._store.exists(layout.ATTEMPTS):
+            if self._gone.wait(0.5) and not self._store.exists(layout.ATTEMPTS):
+                self._final = Report(final=True)  # It was a rank, for which the first one speaks.
+                return
         with contextlib.suppress(Exception):
             Follower(self._followed, self._stop_on).follow(self._gone, self._hear)
 
@@ -157,7 +173,8 @@ def _free_folder(
 
 def _ending(code: int) -> str:
     if code >= 0:
-        return f"The script failed, with exit status {code}." if code else ""
+        how = "ended" if code == FAULT_STATUS else "failed"  # That may be a stop of ours.
+        return f"The script {how}, with exit status {code}." if code else ""
     name = f"signal {-code}"
     with contextlib.suppress(ValueError):
         name = signal.Signals(-code).name

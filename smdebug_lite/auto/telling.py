@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import shlex
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ class Report:
     unchecked: list[str] = field(default_factory=list)
     judged: bool = True  # With no issues: whether there were enough steps to tell.
     saved_batches: list[int] = field(default_factory=list)
+    skipped_captures: list[int] = field(default_factory=list)  # Of steps that were not finite.
     error: str = ""
 
 
@@ -32,8 +34,27 @@ class Teller:
 
     def __init__(self, run: str) -> None:
         self.said: list[dict[str, Any]] = []
+        self._run = run
         self._check = f"smdebug-lite check {shlex.quote(run)}"
         self._covered: set[str] = set()
+
+    def encode(self) -> bytes:
+        """A line from which another process can go on telling."""
+        said = [{"rule": finding["rule"]} for finding in self.said]
+        return json.dumps([self._run, said, sorted(self._covered)]).encode()
+
+    @classmethod
+    def decode(cls, line: str) -> Teller:
+        """From `encode`."""
+        run, said, covered = json.loads(line)
+        teller = cls(run)
+        teller.said, teller._covered = said, set(covered)
+        return teller
+
+    def conclude(self, report: Report) -> None:
+        """Give the verdict of a hook's run, unless the hook has said that it had no step."""
+        if report.steps or report.issues or report.error:
+            self.verdict(report)
 
     def news(self, report: Report) -> list[dict[str, Any]]:
         """Print and return the findings that are new, and no consequence of a printed one."""
@@ -73,6 +94,9 @@ class Teller:
         if saved := report.saved_batches:
             which = f"step{'s' * (len(saved) > 1)} {', '.join(map(str, saved))}"
             lines.append(f"The batch of {which} was saved: the run's folder holds training data.")
+        if skipped := report.skipped_captures:
+            cause = "they did not fit the memory budget, max_capture_bytes or the disk"
+            lines.append(f"Some tensors of step {skipped[0]} were not saved: {cause}.")
         lines += report.unchecked
         lines += [f"Details: {self._check}"] * bool(report.issues)
         troubled = report.issues or ending or report.unchecked

@@ -12,6 +12,7 @@ from smdebug_lite.auto.listening import Live
 from smdebug_lite.auto.retiring import Watch
 from smdebug_lite.auto.stop_on import checked_stop_on
 from smdebug_lite.capture import lifetime
+from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.storage.store import is_remote, location
 
@@ -52,9 +53,14 @@ def begin(
 
     call = Watch(models, named, caller)
     call.close_older()
-    if run and run.give_way() and (named or run.out_dir) == run.out_dir:
+    if run and run.give_way() and named in (None, run.out_dir):
         options = {**options, "resume": True}  # The automatic watcher has claimed the folder.
-    folder = named or (run.out_dir if run else folders.job_folder(_script(), worker, len(_used)))
+    try:
+        unnamed = run.folder_for(worker) if run else None
+        folder = named or unnamed or folders.job_folder(_script(), worker, len(_used))
+    except folders.NoFolder as error:
+        logger.warning("%s", error)
+        return idle
     if folder in _used and not options.get("resume"):
         folder = _next_to(folder, worker.world_size)
     listener = Live(stops, on_finding, on_vitals)
@@ -70,7 +76,7 @@ def begin(
         raise
     call.begin(hook, listener)
     if run and not worker.rank:
-        run.note_own_watch(folder)
+        run.note_own_watch(folder, run.folder_for(worker))
     return hook
 
 

@@ -22,17 +22,25 @@ class Endings(NamedTuple):
 
 _open: dict[int, Endings] = {}
 _latest: Any = None
+_exiting = False
 
 
 def watch_over(hook: object, endings: Endings) -> None:
     """Look after a hook until `forget`."""
     _open[id(hook)] = endings
     sigterm.hold(endings.salvage)
-    if "multiprocessing" in sys.modules:
-        from multiprocessing import parent_process, util
+    _at_workers_exit(_close_at_exit)
 
-        if parent_process() is not None:  # Its children leave by os._exit, which skips atexit.
-            util.Finalize(None, _close_all, exitpriority=0)
+
+def at_exit(function: Callable[[], None]) -> None:
+    """Call it as this process ends."""
+    if not _at_workers_exit(function):
+        atexit.register(function)
+
+
+def is_exiting() -> bool:
+    """Whether the hooks are being closed because the script has ended."""
+    return _exiting
 
 
 def forget(hook: object) -> None:
@@ -62,6 +70,23 @@ def is_reimporting_main() -> bool:
     return module is not None and getattr(module.current_process(), "_inheriting", False)
 
 
+def _at_workers_exit(function: Callable[[], None]) -> bool:
+    """The children of multiprocessing leave by os._exit, which skips atexit."""
+    if "multiprocessing" not in sys.modules:
+        return False
+    from multiprocessing import parent_process, util
+
+    if is_worker := parent_process() is not None:
+        util.Finalize(None, function, exitpriority=0)
+    return is_worker
+
+
+def _close_at_exit() -> None:
+    global _exiting
+    _exiting = True
+    _close_all()
+
+
 def _forget(key: int) -> None:
     if endings := _open.get(key):
         sigterm.release(endings.salvage)
@@ -81,10 +106,12 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
+    global _exiting
+    _exiting = False
     while _open:
         _open.popitem()[1].disown()
 
 
-atexit.register(_close_all)
+atexit.register(_close_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)

@@ -4,6 +4,8 @@ A thread looks for the request, so a step pays for one attribute. Workers must s
 step, or the others would hang in a collective, and we call none to agree on it. Each one's thread
 offers a step that it has not reached, in a folder that all of them watch, and they stop at the
 highest. A worker goes past its own offer only once it has seen all, so timing does not matter.
+
+A launcher ends all workers when one fails. So none exits, or is ended, while another is saving.
 """
 
 from __future__ import annotations
@@ -16,6 +18,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from smdebug_lite.capture import lifetime
+from smdebug_lite.capture.checkpoints import CheckpointWatch
 from smdebug_lite.capture.settings import Worker
 from smdebug_lite.capture.steps import StepCounter
 from smdebug_lite.core import environment
@@ -23,11 +27,12 @@ from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.threads import HiddenThread
 from smdebug_lite.core.values import to_float
-from smdebug_lite.storage import stop_request
+from smdebug_lite.storage import layout, stop_request
 from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.stop_request import REQUEST, read_note
+from smdebug_lite.storage.stop_request import LEAVING, REQUEST, SAVING, read_note
 from smdebug_lite.storage.store import LocalStore
 
+FAULT_STATUS = 3
 POLL_SECONDS = 1.0
 DEADLINE_SECONDS = 180.0
 # An offer lies this far ahead at the job's present pace, so that nobody has to wait at it.
@@ -39,10 +44,13 @@ _WRITING_SECONDS = 10.0
 
 
 class TrainingStopped(SystemExit):
-    """Raised in the training thread. Like `sys.exit(0)`, it passes `except Exception`."""
+    """Raised in the training thread. Like `sys.exit`, it passes `except Exception`.
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(0)
+    Its `code` is 3 for a fault, so that what follows the job does not take it for a success.
+    """
+
+    def __init__(self, reason: str, fault: bool = True) -> None:
+        super().__init__(FAULT_STATUS if fault else 0)
         self.reason = reason
 
 
@@ -62,7 +70,10 @@ class StopWatch:
         self._store, self._worker, self._counter = LocalStore(out_dir), worker, counter
         self._salvage = salvage
         self._deadline = deadline_seconds()
-        self._reason = ""
+        self._reason, self._fault = "", True
+        self._checkpoints = CheckpointWatch()
+        self._savings_told = self._savings_heard = self._answered = 0
+        self._told_at, self._pid = -math.inf, os.getpid()
         self._first = self._training_steps()
         # In training steps since this start. `_settled` is set once `_step` is final.
         self._step, self._settled = 0, threading.Event()
@@ -71,6 +82,10 @@ class StopWatch:
         self._closing = threading.Event()
         note = read_note(self._store, REQUEST)
         self._stale = {} if self._is_for_this_job(note) else note
+        self._restarted = bool(note) and self._came_before_restart(note)
+        if self._restarted:  # Every rank finds the same, and none begins a step.
+            self._take(note)
+            self._settled.set()
         self._thread = HiddenThread("stop", self._watch)
 
     def ask(self, reason: str) -> None:
@@ -78,6 +93,12 @@ class StopWatch:
         if not self.requested:
             self._reason, self._asked_here, self.requested = reason, True, True
             self._wake.set()
+
+    def note_own_stop(self, reason: str) -> None:
+        """This worker, which is alone, stops by itself. Its launcher may start it again."""
+        if self._worker.launch.launcher:
+            with contextlib.suppress(OSError):
+                stop_request.request_stop(self._store, reason)
 
     def due(self, mode: ModeKeys) -> TrainingStopped | None:
         """What to raise, if the job should not begin a step in this mode. Ask once `requested`."""
@@ -90,8 +111,10 @@ class StopWatch:
         if not (self._worker.rank or self._stopping):
             step = self._counter.upcoming(mode).step
             logger.warning("Stopping before step %s, on request. %s", step, self._reason)
+        if self._fault and self._worker.world_size > 1 and not (self._stopping or self._restarted):
+            lifetime.at_exit(self._wait_for_peers)
         self._stopping = True
-        return TrainingStopped(self._reason)
+        return TrainingStopped(self._reason, self._fault)
 
     def close(self) -> None:
         """End the thread. A hung disk is not waited for."""
@@ -114,7 +137,19 @@ class StopWatch:
             return False
         asked = [a for a in read_attempts(self._store) if a.start_us <= asked_us]
         peers = (a for a in asked if a.end_us is None and a.rank != launch.rank)
-        return launch.restarts(asked, ended=True) or any(map(launch.includes, peers))
+        return self._came_before_restart(note) or any(map(launch.includes, peers))
+
+    def _came_before_restart(self, note: dict[str, object]) -> bool:
+        launch, asked_us = self._worker.launch, note.get("time_us")
+        if not (launch.launcher and isinstance(asked_us, int)):
+            return False
+        asked = [a for a in read_attempts(self._store) if a.start_us <= asked_us]
+        asked = [a for a in asked if a.number < self._counter.attempt_number]
+        return launch.restarts(asked, ended=True)
+
+    def _take(self, note: dict[str, object]) -> None:
+        self._reason = "".join(filter(str.isprintable, str(note.get("reason", ""))))
+        self._fault, self.requested = note.get("fault") is not False, True
 
     def _watch(self) -> None:
         steps, then, pace = 0, time.monotonic(), 0.0
@@ -123,9 +158,8 @@ class StopWatch:
             pace, then = (steps - before) / max(now - then, 1e-3), now
             note = read_note(self._store, REQUEST)
             if note and note != self._stale:
-                self._reason = "".join(filter(str.isprintable, str(note.get("reason", ""))))
-                self.requested = True
-        if self._worker.world_size == 1 or self._closing.is_set():
+                self._take(note)
+        if self._worker.world_size == 1 or self._closing.is_set() or self._restarted:
             return
         if self._asked_here:  # The training thread begins no further step by itself.
             with contextlib.suppress(OSError):
@@ -134,6 +168,9 @@ class StopWatch:
         notice = 0 if self._asked_here else _NOTICE_STEPS + math.floor(pace * _NOTICE_SECONDS)
         self._agree(self._steps_done() + notice)
         self._enforce()
+        while self._stopping and self._fault and self._store.exists(layout.ATTEMPTS):
+            time.sleep(POLL_SECONDS)
+            self._tell_if_saving()
 
     def _agree(self, offer: int) -> None:
         self._step, offered, number = offer, False, self._counter.attempt_number
@@ -147,6 +184,8 @@ class StopWatch:
                 offers = stop_request.offered_steps(self._store, number)
             if len(offers) < self._worker.world_size and self._closing.wait(_OFFER_POLL_SECONDS):
                 break
+            if self._anyone_is_saving():
+                give_up = time.monotonic() + self._deadline
             if time.monotonic() > give_up:
                 logger.warning(
                     "Only %s of %s workers answered the request to stop within %g s. Rank %s stops "
@@ -154,7 +193,7 @@ class StopWatch:
                     *(len(offers), self._worker.world_size, self._deadline, self._worker.rank),
                 )
                 break
-        self._step = max([offer, *offers.values()])
+        self._step, self._answered = max([offer, *offers.values()]), len(offers)
         self._settled.set()
 
     def _enforce(self) -> None:
@@ -163,7 +202,8 @@ class StopWatch:
         while not (
             self._closing.wait(pause := min(POLL_SECONDS, self._deadline)) or self._stopping
         ):
-            still_seconds = still_seconds + pause if self._counter.at is last else 0.0
+            moves = self._anyone_is_saving() or self._counter.at is not last
+            still_seconds = 0.0 if moves else still_seconds + pause
             last = self._counter.at
             if still_seconds >= self._deadline:
                 logger.error(
@@ -171,7 +211,38 @@ class StopWatch:
                     *(self._worker.rank, self._deadline, self._reason),
                 )
                 HiddenThread("last writes", self._write_out).join(_WRITING_SECONDS)
-                os._exit(1)  # Not 0, so that a launcher ends the ranks that cannot end themselves.
+                os._exit(FAULT_STATUS)  # The launcher then ends the ranks that cannot.
+
+    def _tell_if_saving(self) -> None:
+        if time.monotonic() >= self._told_at + self._deadline / 8 and self._checkpoints.is_saving():
+            self._told_at, self._savings_told = time.monotonic(), self._savings_told + 1
+            self._tell_peers(SAVING, self._savings_told)
+
+    def _tell_peers(self, news: str, number: int = 0) -> None:
+        attempt, rank = self._counter.attempt_number, self._worker.rank
+        with contextlib.suppress(OSError):
+            stop_request.tell_peers(self._store, attempt, rank, news, number)
+
+    def _count_news(self, news: str) -> int:
+        with contextlib.suppress(OSError):
+            return stop_request.count_news(self._store, self._counter.attempt_number, news)
+        return 0
+
+    def _anyone_is_saving(self) -> bool:
+        """Since the last call."""
+        self._tell_if_saving()
+        before, self._savings_heard = self._savings_heard, self._count_news(SAVING)
+        return self._savings_heard > before
+
+    def _wait_for_peers(self) -> None:
+        if os.getpid() != self._pid or not self._store.exists(layout.ATTEMPTS):
+            return
+        self._tell_peers(LEAVING)
+        give_up = time.monotonic() + self._deadline
+        while 0 < self._count_news(LEAVING) < self._answered and time.monotonic() < give_up:
+            time.sleep(_OFFER_POLL_SECONDS)
+            if self._anyone_is_saving():
+                give_up = time.monotonic() + self._deadline
 
     def _write_out(self) -> None:
         for finish in (self._salvage, sys.stdout.flush, sys.stderr.flush):

@@ -22,7 +22,7 @@ def sync(places: tuple[str, ...], batches: bool, as_json: bool) -> None:
 
     With a FOLDER, upload the run in it.
     """
-    from smdebug_lite.storage.s3.spool import Spool
+    from smdebug_lite.storage.s3.spool import Spool, expire_batches
     from smdebug_lite.storage.s3.sync import sync_folder, sync_spool
 
     if len(places) > 2 or (places and not is_remote(places[-1])):
@@ -34,6 +34,7 @@ def sync(places: tuple[str, ...], batches: bool, as_json: bool) -> None:
         require_run(store, wait=0, profiler=None)
         jobs = {address: partial(sync_folder, store, address)}
     else:
+        expire_batches()
         spools = [spool for spool in Spool.all() if address in (None, spool.address)]
         jobs = {spool.address: partial(sync_spool, spool) for spool in spools}
     sent, failures = [], []

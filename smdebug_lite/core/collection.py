@@ -12,6 +12,9 @@ from smdebug_lite.core.save_config import SaveConfig
 from smdebug_lite.core.values import to_bool, to_patterns
 from smdebug_lite.exceptions import SMDebugTypeError
 
+# What the flight recorder saves at an incident.
+CAPTURES = "captures"
+
 
 class CollectionKeys:
     """The names of the built-in collections."""

@@ -45,7 +45,7 @@ VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # "PCI_BUS_ID" makes CUDA number GPUs as NVML does.
 GPU_ORDER = "CUDA_DEVICE_ORDER"
 
-# Read by torch.profiler. Detailed profiling sets it, if it is unset, to keep that quiet.
+# Read by torch.profiler. If it is unset, we set it while that starts, to keep it quiet.
 KINETO_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 # Where Email and SMS actions find SNS. Without it, boto3's own settings decide.
@@ -69,6 +69,13 @@ RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
 MAX_RESTARTS = "TORCHELASTIC_MAX_RESTARTS"
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 MASTER_PORT = "MASTER_PORT"
+
+# Set by SLURM. They tell a job that is requeued, and the tasks that srun starts together.
+SLURM_JOB = "SLURM_JOB_ID"
+SLURM_STEP = "SLURM_STEP_ID"
+SLURM_RESTARTS = "SLURM_RESTART_COUNT"
+SLURM_TASK = "SLURM_PROCID"
+SLURM_TASKS = "SLURM_NTASKS"
 
 # Describes a MultiWorkerMirroredStrategy job, and this process's place in it.
 TF_CONFIG = "TF_CONFIG"

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import SMDebugError, SMDebugRuntimeError
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Faults:
@@ -42,10 +45,14 @@ class Faults:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if error is self._raised:
-                raise
-            self.report("internal errors", "The hook failed", error)
+            self.absorb(error)
             return None
+
+    def absorb(self, error: Exception) -> None:
+        """Take in a failure of ours that was caught. What strict mode has raised goes on up."""
+        if error is self._raised:
+            raise error
+        self.report("internal errors", "The hook failed", error)
 
     def notice(self, key: str, message: str) -> None:
         """Warn once for each key, about something that is not a loss of data."""
@@ -69,3 +76,25 @@ class Faults:
     def summary(self) -> str:
         """What was lost, in a line; empty when nothing was."""
         return ", ".join(f"{count} {kind}" for kind, count in sorted(self.counts.copy().items()))
+
+
+def guarded(method: Method) -> Method:
+    """For a method that the job calls, of an object with `_faults`. Its failure gives None.
+
+    The package's own errors tell the caller of a wrong argument, and are raised.
+    """
+
+    @wraps(method)
+    def guard(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except SMDebugError:
+            raise
+        except Exception as error:
+            if isinstance(error, TypeError) and not getattr(error.__traceback__, "tb_next", None):
+                raise  # The arguments do not fit the method.
+            self._faults.absorb(error)
+            self._faults.raise_if_strict()
+            return None
+
+    return cast(Method, guard)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+# An owner, a name, and what makes the wrapper.
+Target = tuple[Any, str, Callable[[Any], Any]]
 
 # The patches of each function, oldest first.
 _stacks: dict[tuple[int, str], list[Patch]] = {}
@@ -44,3 +47,25 @@ class Patch:
         self._original = getattr(self._owner, self._name)
         self._wrapper = self._wrap(self._original)
         setattr(self._owner, self._name, self._wrapper)
+
+
+class SharedPatches:
+    """Patches that are in place for as long as anyone holds them."""
+
+    def __init__(self, targets: Callable[[], Iterable[Target]]) -> None:
+        self.holders: tuple[Any, ...] = ()
+        self._targets = targets
+        self._patches: dict[tuple[int, str], Patch] = {}
+
+    def hold(self, holder: object) -> None:
+        """Put them in place, if they are not."""
+        for owner, name, wrap in () if self.holders else self._targets():
+            if (id(owner), name) not in self._patches:  # Or else it could not be undone.
+                self._patches[id(owner), name] = Patch(owner, name, wrap)
+        self.holders = (*(other for other in self.holders if other is not holder), holder)
+
+    def release(self, holder: object) -> None:
+        """Undo them, if nobody else holds them."""
+        self.holders = tuple(other for other in self.holders if other is not holder)
+        if not self.holders:
+            self._patches = {key: patch for key, patch in self._patches.items() if not patch.undo()}

@@ -54,7 +54,8 @@ class LocalJob:
         self._process, self._places, self._store = process, places, store
         self._profiler_document = profiler_document
         self._specs, self._actions, self._grace = specs, actions, stop_grace_seconds
-        self._stop: tuple[float, str] | None = None  # When it was asked for, and why.
+        # When it was asked for, why, and whether that is a fault.
+        self._stop: tuple[float, str, bool] | None = None
         self._trial: Trial | None = None
         self._done = threading.Event()
         self._adding = threading.Lock()
@@ -138,8 +139,7 @@ class LocalJob:
 
         A job that reaches no step within `stop_grace_seconds` is interrupted, and then killed.
         """
-        if self._stop is None and self.returncode is None:
-            self._stop = time.monotonic(), reason
+        self._ask_to_stop(reason, fault=False)
 
     def update_profiler(
         self,
@@ -184,12 +184,16 @@ class LocalJob:
         job_files.write(self._store, job_files.PROFILER_FILE, document)
         self._profiler_document = document
 
+    def _ask_to_stop(self, reason: str, fault: bool) -> None:
+        if self._stop is None and self.returncode is None:
+            self._stop = time.monotonic(), reason, fault
+
     def _stop_for(self, finding: Finding) -> str:
         if self.returncode is not None:
             return "The job had ended already."
         if reason := why_not_to_stop(self._store, finding):
             return reason
-        self.stop(finding.headline())
+        self._ask_to_stop(finding.headline(), fault=True)
         return STOP_REQUESTED
 
     def _watch(self) -> None:
@@ -217,7 +221,7 @@ class LocalJob:
             if waited - asked >= _REPEAT_REQUEST_SECONDS:
                 asked = waited
                 with contextlib.suppress(OSError):
-                    request_stop(self._store, self._stop[1])
+                    request_stop(self._store, *self._stop[1:])
             if self._store.exists(layout.END_MARKER):
                 continue  # It has stopped training, and may take its time over a checkpoint.
             if waited > self._grace + KILL_AFTER_SECONDS:

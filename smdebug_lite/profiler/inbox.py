@@ -49,7 +49,6 @@ class Inbox:
         self.jobs: deque[Callable[[], None]] = deque()
         self.wake = threading.Event()
         self.step: Step | None = None
-        self.profiled: tuple[range, ...] = ()  # Steps that a thinned timeline must keep.
         self._dropped = {"spans": 0, "system samples": 0, "profiles": 0}
 
     def add_span(

@@ -17,7 +17,6 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
 from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE, STEP_PHASES, Inbox, UserSpan
 from smdebug_lite.profiler.plugs import LoaderTap, Tracer
-from smdebug_lite.profiler.ranges import ProfilingRange
 from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
 from smdebug_lite.profiler.writer import Writer
 
@@ -102,15 +101,6 @@ class Profiler:
         self._step_start_us = 0
         if (step := self._inbox.step) is not None and step[0] in TRAINING_MODES:
             self._trained_to = step[2] - 1
-
-    def profile_steps(self, first: int, count: int) -> bool:
-        """Profile these training steps in detail, unless the user's own range is yet to end."""
-        config, windows = self._config, self._windows
-        if config is None or windows is None or windows.tracer is None or windows.busy:
-            return False
-        self._inbox.profiled = (*self._inbox.profiled[-3:], range(first - 1, first + count + 1))
-        self._config = ProfilerConfig(detailed_profiling_config=ProfilingRange(first, count))
-        return True
 
     def rest(self) -> None:
         """No step will come for a while, as after `fit`. Open windows record nothing until one."""

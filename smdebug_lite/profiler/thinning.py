@@ -7,7 +7,7 @@ goes by their numbers alone, so that all ranks keep the same ones.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
@@ -68,8 +68,8 @@ class SpanThinner:
         self._paces: defaultdict[str, _Pace] = defaultdict(_Pace)
         self._end_us = 0
 
-    def thin(self, spans: Iterable[Span], wanted: Collection[range] = ()) -> list[Span]:
-        """The spans to write now. The steps in `wanted` are kept in any case."""
+    def thin(self, spans: Iterable[Span]) -> list[Span]:
+        """The spans to write now."""
         kept: list[Span] = []
         for span in spans:
             step = span[5]
@@ -78,7 +78,7 @@ class SpanThinner:
             elif step in self._latest:  # From another thread, which outlasted the step.
                 (self._latest[step] or kept).append(span)
             elif span[0].startswith(STEP_PHASE_PREFIX):
-                self._decide(step, span, wanted, kept)
+                self._decide(step, span, kept)
             elif step[2] < WHOLE_STEPS or (self._order and step[1] < self._order[0][1]):
                 kept.append(span)  # An early one, or one that outlasted many steps.
             else:
@@ -94,7 +94,7 @@ class SpanThinner:
         self._latest, self._open, self._order = {}, {}, deque()
         return [span for spans in held for span in spans or ()]
 
-    def _decide(self, step: Step, span: Span, wanted: Collection[range], kept: list[Span]) -> None:
+    def _decide(self, step: Step, span: Span, kept: list[Span]) -> None:
         number, pace = step[2], self._paces[span[0]]
         took_us, self._end_us = span[3] - (self._end_us or span[2]), span[3]
         stride, outlier = _stride(number, WHOLE_STEPS), pace.is_outlier(took_us)
@@ -108,8 +108,6 @@ class SpanThinner:
             kept += self._latest[self._order[-1]] or ()
             self._latest[self._order[-1]] = None
         keep = regular or outlier or pace.seen <= _AT_EACH_END
-        if wanted and not keep:
-            keep = any(number in steps for steps in wanted)
         kept += spans if keep else ()
         self._latest[step] = None if keep else spans
         self._order.append(step)

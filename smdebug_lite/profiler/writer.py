@@ -184,7 +184,7 @@ class Writer:
         self._inbox.report_drops(self._faults)
         if self._output is not None:
             if self._config is not None and self._config is self._without_file:
-                kept = self._spans.thin(spans, self._inbox.profiled)
+                kept = self._spans.thin(spans)
                 self._output.write(kept, self._samples.thin(samples), thinned=True)
                 if last:
                     self._output.write(self._spans.rest(), self._samples.rest(), thinned=True)

@@ -16,11 +16,24 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from smdebug_lite import CollectionKeys, ReductionConfig, SaveConfig, SaveConfigMode, modes
-from smdebug_lite.capture.lifetime import del_hook, set_hook
-from smdebug_lite.pytorch.collection import Collection, CollectionManager
-from smdebug_lite.pytorch.hook import Hook, get_hook
-from smdebug_lite.trials import create_trial
+
+if TYPE_CHECKING:
+    from smdebug_lite.capture.lifetime import del_hook, set_hook
+    from smdebug_lite.pytorch.collection import Collection, CollectionManager
+    from smdebug_lite.pytorch.hook import Hook, get_hook
+    from smdebug_lite.trials import create_trial
+
+# Loaded on first use: under `run`, every process that imports torch imports the census.
+_HOMES = {
+    "capture.lifetime": ("del_hook", "set_hook"),
+    "pytorch.collection": ("Collection", "CollectionManager"),
+    "pytorch.hook": ("Hook", "get_hook"),
+    "trials": ("create_trial",),
+}
 
 __all__ = [
     "Collection",
@@ -36,3 +49,14 @@ __all__ = [
     "modes",
     "set_hook",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"smdebug_lite.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

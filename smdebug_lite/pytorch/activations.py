@@ -133,7 +133,7 @@ class Activations:
         hooks = Attachments(self._faults)
         for tap in taps:
             module = tap.module()
-            if module is None or isinstance(module, ScriptModule):  # Which takes no hooks.
+            if module is None or isinstance(module, ScriptModule):  # Python may not be its caller.
                 continue
             if tap.inputs:  # Taken beforehand, since the module may work in place.
                 hooks.before(module, partial(self.save_inputs, tap.name))

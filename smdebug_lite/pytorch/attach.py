@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -12,7 +12,6 @@ from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.exceptions import InvalidCollectionConfiguration
 from smdebug_lite.pytorch.internals import backward_id, is_jit_tracing
 
 _TABLES = (
@@ -22,6 +21,9 @@ _TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+# A scripted module's own methods refuse hooks, which yet run whenever Python calls it.
+_register_before = nn.Module.register_forward_pre_hook
+_register_after = nn.Module.register_forward_hook
 
 
 def contained(callback: Callable[..., Any], faults: Faults) -> Callable[..., Any]:
@@ -32,10 +34,8 @@ def contained(callback: Callable[..., Any], faults: Faults) -> Callable[..., Any
             return None
         try:
             return callback(*args)
-        except InvalidCollectionConfiguration:
-            raise
         except Exception as error:
-            faults.report("internal errors", "The hook failed", error)
+            faults.absorb(error)
             return None
 
     return wrapper
@@ -58,10 +58,8 @@ def guard_forward(
             return
         try:
             callback(*args)
-        except InvalidCollectionConfiguration:
-            raise
         except Exception as error:
-            faults.report("internal errors", "The hook failed", error)
+            faults.absorb(error)
         if faults.strict:
             faults.raise_if_strict()
 
@@ -83,6 +81,26 @@ class _WithoutOurs:
         return OrderedDict, (), None, None, iter(items)
 
 
+class Lifted:
+    """Takes our hooks off these modules, until `put_back`."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._tables: list[tuple[OrderedDict[int, Any], _WithoutOurs, dict[int, Any]]] = []
+        for table in (vars(module).get(name) for module in modules for name in _TABLES):
+            if table and (without := vars(table).get("__reduce_ex__")):
+                self._tables.append((table, without, dict(table)))
+                for key in without.ours:
+                    table.pop(key, None)
+
+    def put_back(self) -> None:
+        """Each returns to its place, unless it has been removed meanwhile."""
+        while self._tables:
+            table, without, before = self._tables.pop()
+            table.update({key: hook for key, hook in before.items() if key in without.ours})
+            for key in filter(table.__contains__, reversed(before)):
+                table.move_to_end(key, last=False)
+
+
 class Attachments:
     """Hooks on modules that are removed together. They keep no module alive."""
 
@@ -96,14 +114,14 @@ class Attachments:
     def before(self, module: nn.Module, callback: Callable[[Any, Any], None]) -> None:
         """Call `callback(args, kwargs)` before each forward pass."""
         hook = guard_forward(module, callback, 2, self._faults)
-        self._hide(module, module.register_forward_pre_hook(hook, with_kwargs=True))
+        self._hide(module, _register_before(module, hook, with_kwargs=True))
 
     def after(
         self, module: nn.Module, callback: Callable[[Any, Any, Any], None], **options: bool
     ) -> None:
         """Call `callback(args, kwargs, output)` after each. `options` are torch's own."""
         hook = guard_forward(module, callback, 3, self._faults)
-        self._hide(module, module.register_forward_hook(hook, with_kwargs=True, **options))
+        self._hide(module, _register_after(module, hook, with_kwargs=True, **options))
 
     def remove(self) -> None:
         """Leave the modules as they were."""

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ClassVar
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.patches import Patch
+from smdebug_lite.core.patches import SharedPatches
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import BACKWARD_ENTRY, backward_id
+
+_hears_all = attrgetter("_hears_all")
 
 
 class BackwardWatch:
@@ -21,9 +24,6 @@ class BackwardWatch:
 
     That means `backward()`; and `torch.autograd.grad` too, unless `only_accumulating`.
     """
-
-    _watches: ClassVar[tuple[BackwardWatch, ...]] = ()
-    _patch: ClassVar[Patch | None] = None
 
     def __init__(
         self,
@@ -33,19 +33,14 @@ class BackwardWatch:
         only_accumulating: bool = True,
     ) -> None:
         self._on_begin, self._on_end = contained(on_begin, faults), contained(on_end, faults)
-        self._only_accumulating = only_accumulating
+        self._hears_all = not only_accumulating
         self._on = False
 
     def switch(self, on: bool) -> None:
         """Start or stop watching. Autograd is left untouched while no watch is on."""
-        if on is self._on:
-            return
-        cls, self._on = BackwardWatch, on
-        cls._watches = (*(watch for watch in cls._watches if watch is not self), *[self] * on)
-        if on and cls._patch is None:
-            cls._patch = Patch(torch.autograd, BACKWARD_ENTRY, _watched)
-        elif not cls._watches and cls._patch and cls._patch.undo():
-            cls._patch = None
+        if on is not self._on:
+            self._on = on
+            (_patches.hold if on else _patches.release)(self)
 
     def remove(self) -> None:
         """Stop watching."""
@@ -57,9 +52,9 @@ def _watched(run: Callable[..., Any]) -> Callable[..., Any]:
     def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or backward_id() != -1:  # Checkpointing runs one pass within another.
             return run(roots, *args, **kwargs)
-        watches = BackwardWatch._watches
+        watches = _patches.holders
         if not kwargs.get("accumulate_grad"):
-            watches = tuple(watch for watch in watches if not watch._only_accumulating)
+            watches = tuple(filter(_hears_all, watches))
         for watch in watches:
             watch._on_begin(roots)
         try:
@@ -73,3 +68,6 @@ def _watched(run: Callable[..., Any]) -> Callable[..., Any]:
         return gradients
 
     return watched
+
+
+_patches = SharedPatches(lambda: [(torch.autograd, BACKWARD_ENTRY, _watched)])

@@ -33,10 +33,7 @@ class ModelCalls:
         self._in_wrapper = False
         self._around: weakref.WeakKeyDictionary[nn.Module, compiled.Around]
         self._around = weakref.WeakKeyDictionary()
-        try:
-            self._lasting.before(model, self._called)
-        except RuntimeError:  # TorchScript takes no hooks; its optimizer will set the pace.
-            return
+        self._lasting.before(model, self._called)
         self.adopt_compiled_in_place()
 
     def adopt(self, module: nn.Module) -> bool:

@@ -1,17 +1,15 @@
 """Taking a torch tensor as it is now: one copy, or reductions where it lies.
 
 Copies from a GPU go into pinned memory asynchronously, in the order of the current stream, and it
-is the writer's thread that waits for them. Only for a sparse tensor, or one that is larger than the
-writer's buffer, does the training thread wait.
+is the writer's thread that waits for them. The training thread waits only for a sparse tensor, for
+one that is larger than the writer's buffer, and for an incident's capture, which must pin nothing.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import dataclasses
-import sys
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from smdebug_lite.capture.copier import Block, Copier
+from smdebug_lite.core.collection import CAPTURES
 from smdebug_lite.core.records import Copy, Deferred, Keep, as_array
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.pytorch import reductions, sharding
+from smdebug_lite.pytorch import device, reductions, sharding
 from smdebug_lite.pytorch.internals import unobserved
 from smdebug_lite.storage.background import Background
 from smdebug_lite.storage.events import DTYPE_CODES, SMALL_BYTES
@@ -31,7 +30,6 @@ _DTYPES = {getattr(torch, name): name for name in (*DTYPE_CODES, "bfloat16")}
 _REAL_DTYPES = {dtype: name for dtype, name in _DTYPES.items() if not dtype.is_complex}
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _STRIDED = torch.strided
-_CAPTURE_MODE_RELAXED = 2
 
 
 class TorchCopier(Copier):
@@ -39,7 +37,6 @@ class TorchCopier(Copier):
 
     def __init__(self, background: Background) -> None:
         super().__init__(background)
-        self._pinned = False
 
     def block_of(self, value: Any) -> Block | None:
         if type(value) in _PLAIN_TYPES:
@@ -49,7 +46,8 @@ class TorchCopier(Copier):
         return sharding.block_of(value) if sharding.is_distributed(value) else None
 
     def copy(self, value: Any, keep: Keep) -> Copy:
-        if type(value) in _PLAIN_TYPES and keep.raw and (small := _small_copy(value)):
+        plain = type(value) in _PLAIN_TYPES and "cpu" not in device.drivers
+        if plain and keep.raw and (small := _small_copy(value)):
             return small
         if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
             value = torch.stack([item.detach() for item in value])
@@ -66,15 +64,20 @@ class TorchCopier(Copier):
                 return self._copy_sparse(tensor)
             reducible = not keep.raw and reductions.can_reduce(tensor, keep.reductions)
             data = self._reduce(tensor, keep) if reducible else None
-            return _DTYPES[tensor.dtype], tuple(tensor.shape), data or self._copy_dense(tensor)
+            return (
+                _DTYPES[tensor.dtype],
+                tuple(tensor.shape),
+                data or self._copy_dense(tensor, keep),
+            )
 
     def _reduce(self, tensor: Tensor, keep: Keep) -> Deferred | None:
-        if tensor.is_cpu:
+        on_gpu = tensor.device.type in device.drivers
+        if tensor.is_cpu and not on_gpu:
             values = reductions.reduce_on_cpu(tensor, keep.reductions)
             return None if values is None else Deferred(values.copy, reduced=True)
-        if not tensor.is_cuda:  # Other devices may lack float64.
+        if not on_gpu:  # Other devices may lack float64.
             return None
-        table = self._copy_dense(reductions.partials_on_device(tensor, keep.reductions))
+        table = self._copy_dense(reductions.partials_on_device(tensor, keep.reductions), keep)
         count = tensor.numel()
 
         def load() -> list[np.ndarray]:
@@ -82,23 +85,24 @@ class TorchCopier(Copier):
 
         return dataclasses.replace(table, load=load, reduced=True)
 
-    def _copy_dense(self, tensor: Tensor) -> Deferred:
-        dtype, shape = _DTYPES[tensor.dtype], tuple(tensor.shape)
+    def _copy_dense(self, tensor: Tensor, keep: Keep) -> Deferred:
+        dtype, shape, where = _DTYPES[tensor.dtype], tuple(tensor.shape), tensor.device
         if not tensor.numel():
             return Deferred(partial(as_array, b"", dtype, shape))
-        if tensor.is_cuda and not self._pinned:
-            self._pinned = True
+        driver = None if CAPTURES in keep.collections else device.drivers.get(where.type)
+        if driver and tensor.nbytes <= SMALL_BYTES:  # A scalar is no reason to pin the ring.
+            block = device.PinnedBlock(where, tensor.nbytes)
+            lease = Lease(block.memory, owner=block)
+        else:
             ring = self._background.ring
-            pinned = torch.empty(ring.capacity, dtype=torch.uint8, device="cpu", pin_memory=True)
-            ring.use(pinned.numpy())
-        lease = self._reserve(tensor.nbytes)
+            if driver and ring.owner is None:
+                block = device.PinnedBlock(where, ring.capacity)
+                ring.use(block.memory, block)
+            lease = self._reserve(tensor.nbytes)
         try:
             target = torch.from_numpy(lease.memory).view(tensor.dtype).view(shape)
-            target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking=tensor.is_cuda)
-            arrived = None
-            if tensor.is_cuda:
-                arrived = torch.cuda.Event(blocking=True)
-                arrived.record(torch.cuda.current_stream(tensor.device))
+            (driver.fetch if driver else Tensor.copy_)(target, tensor.resolve_conj().resolve_neg())
+            arrived = device.Mark(where) if driver else None
         except BaseException:
             lease.release()
             raise
@@ -154,7 +158,7 @@ def _check_readable(tensor: Tensor) -> None:
         kind = "meta tensor" if tensor.is_meta else "nested tensor"
     elif tensor.layout is _STRIDED and tensor.numel() and not tensor.untyped_storage().nbytes():
         kind = "tensor whose storage is freed"
-    elif tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    elif tensor.device.type in device.drivers and device.is_capturing():
         kind = "tensor inside a CUDA graph's capture"
     if kind:
         raise SMDebugTypeError(f"a {kind} cannot be read")
@@ -168,32 +172,17 @@ def _with_storable_dtype(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
 
 
-@cache
-def _driver() -> Any:
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def _wait(event: Any) -> None:
-    """In CUDA's default mode, a wait in any thread breaks a graph that the job is capturing."""
-    exchange = getattr(_driver(), "cuThreadExchangeStreamCaptureMode", lambda mode: None)
-    mode = ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))
-    exchange(mode)
-    try:
-        event.synchronize()
-    finally:
-        exchange(mode)
-
-
-def _load(lease: Lease, arrived: Any, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+def _load(
+    lease: Lease, arrived: device.Mark | None, dtype: str, shape: tuple[int, ...]
+) -> np.ndarray:
     if arrived is not None:
-        _wait(arrived)
+        arrived.wait()
     return as_array(lease.memory, dtype, shape)
 
 
-def _release(lease: Lease, arrived: Any) -> None:
+def _release(lease: Lease, arrived: device.Mark | None) -> None:
     try:
         if arrived is not None:  # A dropped tensor's copy may still be on its way into the lease.
-            _wait(arrived)
+            arrived.wait()
     finally:
         lease.release()

@@ -16,9 +16,8 @@ from torch.optim import Optimizer
 
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.core.records import Keep
-from smdebug_lite.pytorch import sharding
+from smdebug_lite.pytorch import census, device, sharding
 from smdebug_lite.pytorch.backward import BackwardWatch
-from smdebug_lite.pytorch.heap import Heap
 from smdebug_lite.pytorch.models import Slot
 from smdebug_lite.pytorch.optimizers import UpdateWatch, parameters_of
 
@@ -66,7 +65,7 @@ class Gradients:
                 wait.for_backward[id(parameter)] = slot.keep, parameter
         if wait.for_backward and not self._searched:  # Their optimizer may be a new one.
             self._searched = True
-            self.optimizers.update(Heap.search().optimizers)
+            self.optimizers.update(census.instances(Optimizer))
             self.begin(step, slots)
         elif wait.for_update or wait.for_backward:
             step.held = True
@@ -77,7 +76,7 @@ class Gradients:
         """Save the gradients that `optimizer` is about to apply, or that GradScaler rejected."""
         if optimizer not in self.optimizers:
             self.optimizers.add(optimizer)
-        if not self.waits:
+        if not self.waits or device.is_capturing():
             return
         # A fused optimizer gets scaled gradients, and unscales and checks them in its own kernel.
         scale = getattr(optimizer, "grad_scale", None)
@@ -154,7 +153,7 @@ def _unscaled(gradient: Tensor, scale: object) -> object:
 
 
 def _was_zeroed(gradient: Tensor, version: int) -> bool:
-    if gradient._version == version or gradient.is_sparse:
+    if gradient._version == version or gradient.is_sparse or device.is_capturing():
         return False
     own = sharding.if_local(gradient)
     return own is not None and not own.any()

@@ -17,10 +17,11 @@ from torch.optim import Optimizer
 from smdebug_lite.capture import hook as base
 from smdebug_lite.capture.settings import Worker
 from smdebug_lite.core.collection import CollectionKeys
+from smdebug_lite.core.faults import guarded
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.pytorch import compiled, sharding
+from smdebug_lite.pytorch import census, compiled, hiding, sharding
 from smdebug_lite.pytorch.activations import Activations, tensors_in
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.backward import BackwardWatch
@@ -28,7 +29,6 @@ from smdebug_lite.pytorch.calls import ModelCalls
 from smdebug_lite.pytorch.collection import Collection, CollectionManager
 from smdebug_lite.pytorch.copier import TorchCopier
 from smdebug_lite.pytorch.gradients import MAX_WAIT_STEPS, Gradients
-from smdebug_lite.pytorch.heap import Heap
 from smdebug_lite.pytorch.internals import in_reentrant_checkpoint, run_while_compiling
 from smdebug_lite.pytorch.losses import Losses
 from smdebug_lite.pytorch.models import OUTPUT, Models, Selection
@@ -57,11 +57,13 @@ class Hook(base.BaseHook):
 
     _manager_class = CollectionManager
     _copier = TorchCopier
+    _search = "always"  # For older objects: see `Census`.
     _no_step_advice = (
         "A step is a call of a model given to register_module. If that runs inside a compiled "
         "function, call hook.mark_step() before it."
     )
 
+    @guarded
     def register_module(self, module: nn.Module) -> None:
         """Record this model. Register each of several models; a compiled one will do."""
         model = compiled.unwrap(_checked_module("register_module", module))
@@ -77,24 +79,27 @@ class Hook(base.BaseHook):
             self._module_requests = -1
             calls = ModelCalls(model, label, self._on_call, self._on_return, self._faults)
             self._calls.append(calls)
-            heap = Heap.search()
-            for wrapper in heap.wrappers_of(model):
+            census.note(module)
+            for wrapper in census.wrappers_of(model):
                 calls.adopt(wrapper)
             if self._gradients:
-                self._gradients.optimizers.update(heap.optimizers)
+                self._gradients.optimizers.update(census.instances(Optimizer))
 
     register_hook = register_module
 
+    @guarded
     def register_loss(self, loss_module: nn.Module) -> None:
         """Record this loss module's inputs and output, under its class's name."""
         loss = _checked_module("register_loss", loss_module)
         if self._is_active():
+            self._take_census()
             name = self._losses.add(loss)
             self._module_requests = -1
             collection = self.get_collection(CollectionKeys.LOSSES)
             if not collection.matches(f"{name}{OUTPUT}0"):  # Its class is not called "...Loss".
                 collection.include(f"^{re.escape(name + OUTPUT)}")
 
+    @guarded
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Save `<tensor_name>_output_<i>` if a due collection matches it, as "nll_loss" does."""
         if is_compiling():
@@ -106,6 +111,7 @@ class Hook(base.BaseHook):
                 self._check_recorded_name(tensor_name)
             self._faults.raise_if_strict()
 
+    @guarded
     def mark_step(self) -> None:
         """Begin a step now. From the first call on, calls of the model no longer do."""
         if is_compiling():
@@ -117,6 +123,7 @@ class Hook(base.BaseHook):
             contained(self._begin, self._faults)(torch.is_grad_enabled())
             self._faults.raise_if_strict()
 
+    @guarded
     def set_mode(self, mode: ModeKeys) -> None:
         super().set_mode(mode)
         if not is_compiling():
@@ -147,6 +154,7 @@ class Hook(base.BaseHook):
         self._losses = Losses(self._on_loss, self._faults)
         self._recorded_names: set[str] = set()
         self._process_hooks: list[Any] = []
+        self._census: census.Census | None = None
         self._blind_backward = BackwardWatch(self._on_blind_backward, lambda _: None, self._faults)
         self._left_graph: list[bool] = []
         self._selection: Selection | None = None
@@ -161,7 +169,7 @@ class Hook(base.BaseHook):
             self._activations = Activations(self._recorder)
         if self._profiler:
             self._phases = Phases(self._profiler, self._faults)
-            self._profiler.attach("pytorch", TorchTracer(), DataLoaderTap())
+            self._profiler.attach("pytorch", TorchTracer(), DataLoaderTap(self._faults))
 
     def _worker(self) -> Worker:
         distributed = torch.distributed
@@ -194,7 +202,8 @@ class Hook(base.BaseHook):
     def _take_off(self) -> None:
         if self._activations:
             self._activations.begin(None, None)
-        own = self._losses, self._blind_backward, self._gradients, self._phases
+        own = self._losses, self._blind_backward, self._gradients, self._phases, self._census
+        hiding.PATCHES.release(self)
         for part in (*self._calls, *self._process_hooks, *own):
             if part is not None:
                 part.remove()
@@ -209,9 +218,15 @@ class Hook(base.BaseHook):
     def _is_active(self) -> bool:
         return not (self._closed or self._foreign)
 
+    def _take_census(self) -> None:
+        if self._census is None:
+            hiding.PATCHES.hold(self)
+            self._census = census.Census(self._search)
+
     def _watch_process(self) -> None:
         if self._process_hooks:
             return
+        self._take_census()
         updates = self._updates = UpdateWatch(self._on_update, self._faults)
         on_change = contained(self._on_model_change, self._faults)
         self._process_hooks = [

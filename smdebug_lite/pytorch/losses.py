@@ -12,9 +12,8 @@ from torch import nn
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch import census, compiled
 from smdebug_lite.pytorch.attach import Attachments
-from smdebug_lite.pytorch.heap import Heap
 
 
 class Losses:
@@ -36,7 +35,7 @@ class Losses:
         if loss not in self.names:
             self.names[loss] = type(loss).__name__
             self._unheard.add(self.names[loss])
-            for module in (loss, *Heap.search().wrappers_of(loss)):
+            for module in (loss, *census.wrappers_of(loss)):
                 self.adopt(module, loss)
         return self.names[loss]
 

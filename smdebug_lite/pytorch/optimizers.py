@@ -7,7 +7,8 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import Any, ClassVar
+from operator import attrgetter
+from typing import Any
 
 from torch import Tensor
 from torch.amp import GradScaler
@@ -16,11 +17,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.patches import Patch
+from smdebug_lite.core.patches import SharedPatches
 from smdebug_lite.pytorch.attach import contained
 
 # Gets the optimizer, and whether GradScaler is skipping its update.
 OnUpdate = Callable[[Optimizer, bool], None]
+
+_steps_seen = attrgetter("_steps_seen")
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -40,13 +43,12 @@ def is_nested_step() -> bool:
 class UpdateWatch:
     """Calls `on_update` at the moment when an optimizer's gradients are final."""
 
-    _scaler_watchers: ClassVar[dict[object, UpdateWatch]] = {}
-    _scaler_patch: ClassVar[Patch | None] = None
-
     def __init__(self, on_update: OnUpdate, faults: Faults) -> None:
         self._on_update = contained(on_update, faults)
         self._steps_seen = 0
-        self._handle = register_optimizer_step_pre_hook(self._before_hooks)
+        self._faults = faults
+        self._askers: set[object] = set()
+        self._handle = register_optimizer_step_pre_hook(contained(self._before_hooks, faults))
         self._own_handles: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
     def watch_scaler(self, asker: object, on: bool) -> None:
@@ -54,14 +56,8 @@ class UpdateWatch:
 
         `GradScaler.step` is wrapped for that, and only while someone asks.
         """
-        cls = UpdateWatch
-        if on:
-            cls._scaler_watchers[asker] = self
-            cls._scaler_patch = cls._scaler_patch or Patch(GradScaler, "step", _reporting)
-            return
-        cls._scaler_watchers.pop(asker, None)
-        if not cls._scaler_watchers and cls._scaler_patch and cls._scaler_patch.undo():
-            cls._scaler_patch = None
+        (self._askers.add if on else self._askers.discard)(asker)
+        (_scaler_patch.hold if self._askers else _scaler_patch.release)(self)
 
     def remove(self) -> None:
         """Stop watching."""
@@ -69,20 +65,17 @@ class UpdateWatch:
             handle.remove()
 
     def _before_hooks(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if is_compiling():
-            return None
         own_hooks = optimizer._optimizer_step_pre_hooks
         if not own_hooks:
             return self._before_step(optimizer, args, kwargs)
         # The script's hooks on this optimizer run next, and may clip: queue up behind them.
         if optimizer not in self._own_handles:
-            self._own_handles[optimizer] = optimizer.register_step_pre_hook(self._before_step)
+            hook = contained(self._before_step, self._faults)
+            self._own_handles[optimizer] = optimizer.register_step_pre_hook(hook)
         own_hooks.move_to_end(self._own_handles[optimizer].id)  # type: ignore[attr-defined]
         return None
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if is_compiling():
-            return None
         self._steps_seen += 1
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
@@ -105,9 +98,10 @@ def _reporting(scaler_step: Callable[..., Any]) -> Any:
     def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return scaler_step(scaler, optimizer, *args, **kwargs)
-        before = {watch: watch._steps_seen for watch in UpdateWatch._scaler_watchers.values()}
+        watches = _scaler_patch.holders
+        before = list(map(_steps_seen, watches))
         result = scaler_step(scaler, optimizer, *args, **kwargs)
-        for watch, seen in before.items():
+        for watch, seen in zip(watches, before, strict=True):
             if (
                 watch._steps_seen == seen
                 and scaler.is_enabled()
@@ -117,3 +111,6 @@ def _reporting(scaler_step: Callable[..., Any]) -> Any:
         return result
 
     return step
+
+
+_scaler_patch = SharedPatches(lambda: [(GradScaler, "step", _reporting)])

@@ -10,8 +10,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,19 @@ from smdebug_lite.storage.trace_import import TORCH_JSON
 
 # Above the level of the two lines that Kineto otherwise prints for each window.
 _KINETO_QUIET = "6"
+
+
+@contextmanager
+def _kineto_quiet() -> Iterator[None]:
+    """Kineto reads its level as it starts. The script and its children must not find it set."""
+    if environment.KINETO_LOG_LEVEL in os.environ:
+        yield
+        return
+    os.environ[environment.KINETO_LOG_LEVEL] = _KINETO_QUIET
+    try:
+        yield
+    finally:
+        del os.environ[environment.KINETO_LOG_LEVEL]
 
 
 class _Session:
@@ -71,8 +84,8 @@ class TorchTracer:
     def start(self, folder: Path) -> None:
         if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
             raise ProfilerBusy("the script's own torch.profiler is running")
-        os.environ.setdefault(environment.KINETO_LOG_LEVEL, _KINETO_QUIET)
-        self._held.session = _Session(folder / f"trace{TORCH_JSON.suffix}")
+        with _kineto_quiet():
+            self._held.session = _Session(folder / f"trace{TORCH_JSON.suffix}")
         self._session, self._gave_way = weakref.ref(self._held.session), False
         self._patch = Patch(torch.autograd.profiler.profile, "_prepare_trace", self._giving_way)
 

@@ -11,7 +11,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from time import perf_counter_ns
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,6 +21,7 @@ from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS, now_us
+from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import Patch
 from smdebug_lite.profiler.inbox import WORKER_PHASE, take_all, this_thread
 from smdebug_lite.storage.trace_writer import Span
@@ -85,7 +86,8 @@ class _Fetches:
 class DataLoaderTap:
     """Collects the spans of every DataLoader in the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, faults: Faults) -> None:
+        self._add = partial(faults.attempt, self._add_span)
         self._spans: deque[Span] = deque(maxlen=_MAX_SPANS_BETWEEN_STEPS)
         self._fetches: WeakKeyDictionary[Any, _Fetches] = WeakKeyDictionary()
         self._patches: list[Patch] = []
@@ -103,7 +105,8 @@ class DataLoaderTap:
             self._patches.pop().undo()
         self._spans.clear()
 
-    def _add(self, phase: str, name: str, start_us: int, iterator: Any) -> None:
+    def _add_span(self, phase: str, name: str, start_ns: int, iterator: Any) -> None:
+        start_us = (start_ns + EPOCH_OFFSET_NS) // 1000
         args = {"num_workers": getattr(iterator, "_num_workers", 0)}
         self._spans.append((phase, name, start_us, now_us(), this_thread.identity, None, args))
         with suppress(TypeError):  # A subclass that cannot be hashed has no entry.
@@ -115,13 +118,13 @@ class DataLoaderTap:
         def timed_next(iterator: Any) -> Any:
             if is_compiling():
                 return original(iterator)
-            start_us = now_us()
+            start_ns = perf_counter_ns()
             try:
                 batch = original(iterator)
             except StopIteration:
-                self._add(WAIT_PHASE, f"{WAIT_PHASE}::End", start_us, iterator)
+                self._add(WAIT_PHASE, f"{WAIT_PHASE}::End", start_ns, iterator)
                 raise
-            self._add(WAIT_PHASE, f"{WAIT_PHASE}::GetNext", start_us, iterator)
+            self._add(WAIT_PHASE, f"{WAIT_PHASE}::GetNext", start_ns, iterator)
             return batch
 
         return timed_next
@@ -129,7 +132,7 @@ class DataLoaderTap:
     def _timed_start(self, original: Callable[..., None]) -> Callable[..., None]:
         @wraps(original)
         def timed_start(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-            start_us, users_init = now_us(), loader.worker_init_fn
+            start_ns, users_init = perf_counter_ns(), loader.worker_init_fn
             with suppress(Exception):  # With no shared memory, the workers go untimed.
                 fetches = _Fetches(loader.num_workers, users_init)
                 self._fetches[iterator] = loader.worker_init_fn = fetches
@@ -138,6 +141,6 @@ class DataLoaderTap:
             finally:
                 if loader.worker_init_fn is not users_init:
                     loader.worker_init_fn = users_init
-            self._add(START_PHASE, START_PHASE, start_us, iterator)
+            self._add(START_PHASE, START_PHASE, start_ns, iterator)
 
         return timed_start

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from threading import get_ident
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from torch.compiler import is_compiling
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.patches import Patch
+from smdebug_lite.core.patches import SharedPatches
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import backward_id, process_groups
@@ -42,13 +42,10 @@ class WaitClock(Protocol):
 class Waits:
     """Puts a rank's waits on the timeline. It does nothing in a job of one process."""
 
-    _listening: ClassVar[tuple[Waits, ...]] = ()
-    _patches: ClassVar[list[Patch]] = []
-
     def __init__(
         self, profiler: Profiler | None, faults: Faults, clock: WaitClock | None = None
     ) -> None:
-        self._profiler, self._clock = profiler, clock
+        self._profiler, self._clock, self._faults = profiler, clock, faults
         self._begin, self._end = contained(self._began, faults), contained(self._ended, faults)
         self._thread = get_ident()
         self._on = False
@@ -64,7 +61,7 @@ class Waits:
         compiled = sys.modules.get("torch._dynamo.compiled_autograd")
         node = getattr(roots[0], "grad_fn", None) if roots else None
         if node is not None and not getattr(compiled, "compiled_autograd_enabled", False):
-            self._root_hook = node.register_prehook(self._at_root)
+            self._root_hook = node.register_prehook(contained(self._at_root, self._faults))
 
     def backward_ended(self, failed: bool) -> None:
         """The pass has returned or raised."""
@@ -76,18 +73,13 @@ class Waits:
     def remove(self) -> None:
         """Stop, and leave torch.distributed as it was."""
         self._on = False
-        Waits._listening = tuple(waits for waits in Waits._listening if waits is not self)
-        if not Waits._listening:
-            Waits._patches = [patch for patch in Waits._patches if not patch.undo()]
+        _patches.release(self)
 
     def _listen(self) -> bool:
         """The script may make its process group after the hook."""
         self._on = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if self._on:
-            Waits._listening += (self,)
-            if not Waits._patches:
-                Waits._patches.append(Patch(dist.Work, "wait", _timed_wait))
-                Waits._patches.append(Patch(dist, "_broadcast_coalesced", _timed_broadcast))
+            _patches.hold(self)
         return self._on
 
     def _at_root(self, gradients: object) -> None:
@@ -115,7 +107,7 @@ class Waits:
 
 @contextmanager
 def _waiting(name: str) -> Iterator[None]:
-    waiting, failed = [waits for waits in Waits._listening if waits._begin(name)], True
+    waiting, failed = [waits for waits in _patches.holders if waits._begin(name)], True
     try:
         yield
         failed = False
@@ -146,3 +138,8 @@ def _timed_broadcast(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(*args, **kwargs)
 
     return broadcast
+
+
+_patches = SharedPatches(
+    lambda: [(dist.Work, "wait", _timed_wait), (dist, "_broadcast_coalesced", _timed_broadcast)]
+)

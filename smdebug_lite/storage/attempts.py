@@ -58,6 +58,7 @@ class Attempt:
     job: str = ""
     launcher: str = ""
     restart: int = 0
+    scheduled: str = ""
     signal: str = ""  # "SIGTERM" if that ended it, after all that it had recorded was written.
 
     def is_running(self) -> bool | None:

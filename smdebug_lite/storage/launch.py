@@ -29,6 +29,7 @@ class Launch:
     launcher: str = ""
     restart: int = 0
     elastic: bool = False  # Other hosts may take the place of those that began the job.
+    scheduled: str = ""  # The scheduler's id for the job, which a requeue keeps.
 
     @classmethod
     def of_this_process(cls, rank: int, world_size: int) -> Launch:
@@ -36,9 +37,14 @@ class Launch:
         run_id, port = os.environ.get(environment.RUN_ID), os.environ.get(environment.MASTER_PORT)
         named = run_id is not None and run_id not in _NO_ID
         job = str(run_id) if named else f"{_PORT}{port}" * bool(port)
+        scheduled = os.environ.get(environment.SLURM_JOB, "")
+        if run_id is None and slurm_task():  # The script may choose its port only later.
+            job = f"slurm {scheduled}.{_number(environment.SLURM_STEP)}"
+            job += f" {_number(environment.SLURM_RESTARTS)}"
         launcher = os.environ.get(environment.LAUNCHER) or launcher_name()
         elastic = named and _number(environment.MAX_RESTARTS) > 0
-        return cls(rank, world_size, job, launcher, _number(environment.RESTART_COUNT), elastic)
+        restart = _number(environment.RESTART_COUNT)
+        return cls(rank, world_size, job, launcher, restart, elastic, scheduled)
 
     def includes(self, attempt: Attempt) -> bool:
         """Whether another worker's attempt belongs to the same start of the same job."""
@@ -63,6 +69,18 @@ class Launch:
         is_new_host = all(attempt.machine != machine() for attempt in attempts)
         same_id = any(attempt.job == self.job for attempt in attempts)
         return self.elastic and same_id and is_new_host and not ended
+
+    def requeues(self, attempts: list[Attempt]) -> bool:
+        """Whether the scheduler has started again the job that made the latest of these."""
+        own = [a for a in attempts if a.number == attempts[-1].number]
+        same_id = bool(self.scheduled) and any(a.scheduled == self.scheduled for a in own)
+        return same_id and any(attempt.start_us < birth_us() for attempt in own)
+
+
+def slurm_task() -> tuple[int, int] | None:
+    """This process's number among several that srun has started, and their count."""
+    task, tasks = _number(environment.SLURM_TASK), _number(environment.SLURM_TASKS)
+    return (task, tasks) if environment.SLURM_TASK in os.environ and tasks > max(task, 1) else None
 
 
 def launcher_name() -> str:

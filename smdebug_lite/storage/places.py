@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
 from typing import TYPE_CHECKING
 
 from smdebug_lite.core import environment
@@ -63,3 +65,17 @@ def to_follow(where: str, world_size: int) -> str:
     """Where a job's live diagnosis reads: in the spool, unless other hosts have their own."""
     alone = world_size == 1 or os.environ.get(environment.LOCAL_WORLD_SIZE) == str(world_size)
     return local_side(where).root if alone else where
+
+
+def users_folder(name: str) -> str | None:
+    """A folder of this user's alone, in the cache or else among the temporary files. It is made."""
+    owner = getattr(os, "getuid", lambda: 0)()
+    cache = os.environ.get(environment.CACHE_HOME) or os.path.expanduser("~/.cache")
+    for in_cache in (True, False):
+        with contextlib.suppress(OSError):
+            spare = f"smdebug_lite-{owner}-{name}"
+            parts = (cache, "smdebug_lite", name) if in_cache else (tempfile.gettempdir(), spare)
+            os.makedirs(folder := os.path.join(*parts), 0o700, exist_ok=True)
+            if os.access(folder, os.W_OK) and os.stat(folder).st_uid == owner:
+                return folder
+    return None

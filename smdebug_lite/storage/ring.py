@@ -35,6 +35,7 @@ class Lease:
     start: int = 0
     end: int = 0
     released: bool = False
+    owner: object = None  # What must live for as long as the memory is in use.
 
     def release(self) -> None:
         """Give the bytes back."""
@@ -48,13 +49,14 @@ class Ring:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.touched = 0
+        self.owner: object = None
         self._memory: np.ndarray | None = None
         self._leases: deque[Lease] = deque()
         self._lock = threading.Lock()
 
-    def use(self, memory: np.ndarray | None) -> None:
+    def use(self, memory: np.ndarray | None, owner: object = None) -> None:
         """Lend from `memory` (pinned, say) from now on, or let go of it. Leases stay valid."""
-        self._memory = memory
+        self._memory, self.owner = memory, owner
         self.touched = 0 if memory is None else self.capacity
 
     def take(self, nbytes: int) -> Lease | None:
@@ -76,5 +78,6 @@ class Ring:
             if self._memory is None:
                 self._memory = _allocate(self.capacity)
             self.touched = max(self.touched, start + size)
-            leases.append(Lease(self._memory[start : start + nbytes], start, start + size))
+            memory = self._memory[start : start + nbytes]
+            leases.append(Lease(memory, start, start + size, owner=self.owner))
             return leases[-1]

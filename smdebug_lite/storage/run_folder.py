@@ -80,6 +80,7 @@ def plan_attempt(
     attempt = Attempt(0, worker, machine(), os.getpid(), process_birth(os.getpid()), now_us())
     attempt.rank, attempt.world_size, attempt.host = launch.rank, launch.world_size, platform.node()
     attempt.job, attempt.launcher, attempt.restart = launch.job, launch.launcher, launch.restart
+    attempt.scheduled = launch.scheduled
     if not alone and _follow_peer(store, attempt, launch):
         return attempt
     refusal = None
@@ -191,7 +192,8 @@ def _lead(
     # Among several workers, an empty folder of attempts may be one that a peer has just made.
     signs = _SIGNS_OF_USE + (layout.ATTEMPTS,) * alone
     used = bool(names) or any(map(store.exists, signs))
-    if used and not (resume or launch.restarts(attempts, store.exists(layout.END_MARKER))):
+    ended = store.exists(layout.END_MARKER)
+    if used and not (resume or launch.restarts(attempts, ended) or launch.requeues(attempts)):
         raise FolderTaken(
             f"out_dir {store.name} already holds a run, which is never overwritten. Choose a new "
             'folder, or continue that run with resume=True (in a config: "resume": true in '

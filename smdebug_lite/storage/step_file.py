@@ -118,7 +118,8 @@ class StepFile:
         start, key = self._size, self.key + layout.GROWING
         if self._written and self._store.size(key) != self._written:
             raise OSError(f"{self._store.path(key)} was changed while it was being written")
-        self._store.append(key, self._after_buffer(parts), fresh=not self._written)
+        private = bool(self.index.private)
+        self._store.append(key, self._after_buffer(parts), not self._written, private)
         self._written = self._size
         return start, self._size - start
 

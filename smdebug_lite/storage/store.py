@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from smdebug_lite.exceptions import SMDebugNotImplementedError, SMDebugTypeError, SMDebugValueError
+from smdebug_lite.storage.free_space import require_room
 from smdebug_lite.storage.layout import GROWING
 
 Buffer = bytes | np.ndarray
@@ -240,9 +241,16 @@ class LocalStore(Store):
         """Write a file, or raise FileExistsError."""
         self._write(key, "xb", (data,))
 
-    def append(self, key: str, parts: Iterable[Buffer], fresh: bool = False) -> None:
-        """Add to a file's end; with `fresh`, in place of what it held."""
-        self._write(key, "wb" if fresh else "ab", parts)
+    def append(
+        self, key: str, parts: Iterable[Buffer], fresh: bool = False, private: bool = False
+    ) -> None:
+        """Add to a file's end; with `fresh`, in place of what it held.
+
+        All that grows goes this way, and leaves the disk its floor of free space. A `private` file
+        is for its owner alone.
+        """
+        admitted = (self._with_room(part) for part in parts)
+        self._write(key, "wb" if fresh else "ab", admitted, _for_owner if private else None)
 
     def publish(self, key: str) -> None:
         """Give a file that grew under its temporary name its final one."""
@@ -262,6 +270,11 @@ class LocalStore(Store):
                         errno.EXDEV, f"{key} is a link out of the run; `cp -rL` copies it in"
                     )
             key = key.rpartition("/")[0]
+
+    def _with_room(self, part: Buffer) -> Buffer:
+        if len(part):
+            require_room(self.root, memoryview(part).nbytes)  # type: ignore[arg-type]
+        return part
 
     def _open(self, key: str, start: int) -> tuple[int, int]:
         """A descriptor that stands at `start`, and the file's size."""
@@ -307,3 +320,10 @@ class LocalStore(Store):
 
 def _no_link(path: str, flags: int) -> int:
     return os.open(path, flags | _NO_LINK, 0o666)
+
+
+def _for_owner(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags, 0o600)
+    with contextlib.suppress(OSError):  # It may be there already. Some file systems have no modes.
+        os.chmod(path, 0o600)
+    return descriptor

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.free_space import require_room
 from smdebug_lite.storage.trace_files import (
     MAX_TIME_US,
     OnDamage,
@@ -98,6 +99,7 @@ class SystemWriter:
 
     def _open(self, second: int) -> None:
         self.close()
+        require_room(self._root)
         while self._file is None:
             path = trace_layout.system_path(self._root, second, self._host)
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -91,6 +91,7 @@ def claim_xplane_path(tensorboard_dir: Path, node: str, time_us: int, title: str
 @contextmanager
 def publishing(path: Path) -> Iterator[Path]:
     """Gives a place to write, and moves the file to `path` if the block succeeds."""
+    require_room(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     growing = path.with_name(path.name + GROWING)
     growing.unlink(missing_ok=True)  # It may be a link, which writing would follow.

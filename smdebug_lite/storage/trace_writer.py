@@ -20,9 +20,13 @@ from typing import Any
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage.free_space import require_room
 
 BASE_TIME_KEY = "start_time_since_epoch_in_micros"
 EXTENT_EVENT = "file_extent"
+
+# At most, without names and arguments: a span's line, those that open a track, and the last ones.
+_SPAN_BYTES, _TRACK_BYTES, _ENDING_BYTES = 220, 300, 360
 
 # Plain tuples, because the training thread makes them.
 Step = tuple[ModeKeys, int, int]  # mode, global step, step within the mode
@@ -44,6 +48,7 @@ def metadata_event(name: str, pid: int, args: dict[str, Any], tid: int | None = 
 
 def write_all(file: FileIO, text: str) -> None:
     """Write ASCII text to an unbuffered file, which may take only a part at a time."""
+    require_room(file.name, len(text))  # type: ignore[arg-type]
     data = memoryview(text.encode("ascii"))
     while data:
         data = data[file.write(data) :]
@@ -72,15 +77,21 @@ class TimelineWriter:
         self._steps: dict[str, list[int]] = {}
 
     def write(self, spans: Iterable[Span], max_bytes: int) -> None:
-        """Append spans, finishing each file as soon as it has `max_bytes`."""
+        """Append spans, finishing each file before it would pass `max_bytes`. It takes at least one."""
         step_text, last_step = "", None
         for phase, name, start_us, end_us, thread, step, args in spans:
+            more, label = f",{json.dumps(args)[1:-1]}" if args else "", quoted(name)
+            needed = _SPAN_BYTES + len(label) + len(more) + _ENDING_BYTES
+            if (phase, thread) not in self._tracks:
+                needed += _TRACK_BYTES + len(quoted(phase + thread[1]))
+            if self._size + needed > max_bytes:
+                self.finish()
+                step_text, last_step = "", None
             track = self._tracks.get((phase, thread)) or self._open_track(phase, thread)
             if step is not last_step:
                 step_text, last_step = self._describe(step), step
-            more = f",{json.dumps(args)[1:-1]}" if args else ""
             line = (
-                f',\n{{"name":{quoted(name)},"ph":"X","ts":{start_us - self._base_us},'
+                f',\n{{"name":{label},"ph":"X","ts":{start_us - self._base_us},'
                 f'"dur":{end_us - start_us},{track}{step_text}{more}}}}}'
             )
             self._lines.append(line)
@@ -89,9 +100,6 @@ class TimelineWriter:
                 self._first_us = start_us
             if end_us > self._last_us:
                 self._last_us = end_us
-            if self._size >= max_bytes:
-                self.finish()
-                step_text, last_step = "", None
         self._flush()
 
     def age_s(self) -> float:
@@ -149,6 +157,7 @@ class TimelineWriter:
             return
         try:
             if self._file is None:
+                require_room(self._root, self._size)  # Or else empty files would pile up.
                 path = trace_layout.growing_timeline_path(self._root, self._opened_us, self._node)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = FileIO(path, "x")

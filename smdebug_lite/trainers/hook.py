@@ -32,7 +32,7 @@ def _event(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class TrainerWatcher(Watcher):
-    """Numbers its training steps as the trainer does, and leaves it to the trainer to stop."""
+    """Numbers its training steps as the trainer does."""
 
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:
         self._global_step: Callable[[], int] = int
@@ -101,8 +101,15 @@ class TrainerWatcher(Watcher):
 
     @_event
     def should_stop(self) -> bool:
-        """Ask between two training steps. All workers get their first yes at the same one."""
-        self._stops = self._stops or super()._due_stop(ModeKeys.TRAIN) is not None
+        """Ask between two training steps. All workers get their first yes at the same one.
+
+        For a fault this raises instead: a trainer that is told to stop goes on to save the model.
+        """
+        stopped = None if self._stops else super()._due_stop(ModeKeys.TRAIN)
+        if stopped and stopped.code:
+            self.close()
+            raise stopped
+        self._stops = self._stops or stopped is not None
         return self._stops
 
     # Where it differs from any watcher.
@@ -112,7 +119,8 @@ class TrainerWatcher(Watcher):
         super()._take_off()
 
     def _due_stop(self, mode: ModeKeys) -> TrainingStopped | None:
-        return None
+        is_restart = self._counter.at is None  # Otherwise the callback asks.
+        return super()._due_stop(mode) if is_restart else None
 
     def _begin_in(self, mode: ModeKeys) -> None:
         if mode is ModeKeys.TRAIN:

@@ -1,7 +1,8 @@
-"""How often the costlier vitals are measured.
+"""The time that optional work may take: probes, searches for models, and replays.
 
-Each probe is timed, and spaced out at a power of two so that its share of the job's time stays
-within its part of the budget. Powers of two make ranks and runs sample the same steps.
+It is a share of the job's own time, and a fixed allowance, so that a short run gets a diagnosis.
+Each probe is timed, and spaced out at a power of two, which makes ranks and runs sample the same
+steps. No probe runs more often than one of the two can pay for.
 """
 
 from __future__ import annotations
@@ -11,14 +12,16 @@ from dataclasses import dataclass
 
 GRADIENTS, PARAMETERS, ACTIVATIONS = "gradients", "parameters", "activations"
 
-# The floor: a probe that takes under _CHEAP_SECONDS runs at least this often in each doubling of
-# the run's length, whatever the budget. Its cost fades as the run goes on.
-_FLOOR = {GRADIENTS: 256, PARAMETERS: 16, ACTIVATIONS: 16}
-_CHEAP_SECONDS = 0.03
-# A job of slow steps needs no help with its first ones.
-_SLOW_SECONDS, _SLOW_SPACING = 0.5, 8
-# For a costlier one the floor is four times in each doubling, and no less than 16 steps apart.
-_COSTLY_FLOOR, _COSTLY_SPACING = 4, 16
+ALLOWANCE_SECONDS, ALLOWANCE_STEPS = 2.0, 3
+# Loading the recorder and beginning its files, which happens before there is a budget.
+_START_SECONDS = 0.4
+# Routine work leaves the rest of the allowance for looking into a NaN.
+_ROUTINE_PART = 0.45
+
+# While the allowance lasts, a probe runs up to so many times in each doubling of the run's length,
+# and takes up to this part of what is left. The run's first steps count as one doubling.
+_EARLY_RUNS = {GRADIENTS: 256, PARAMETERS: 16, ACTIVATIONS: 16}
+_EARLY_PART, _FIRST_STEPS = 0.15, 16
 
 # Whenever the tables of layers have grown by this much, their rows are spaced twice as far apart.
 THINNING_BYTES = 16 << 20
@@ -26,20 +29,21 @@ THINNING_BYTES = 16 << 20
 
 @dataclass(slots=True)
 class _Probe:
-    floor: int
     seconds: float | None = None
+    guess: float = 0.0  # Until `seconds` is known.
     spacing: int = 1
     warm: bool = False
 
 
 class Budget:
-    """`share` is the part of the job's time that the probes may take."""
+    """`share` is the part of the job's time that optional work may take."""
 
     def __init__(self, share: float) -> None:
         self._share = share
-        self._probes = {name: _Probe(floor) for name, floor in _FLOOR.items()}
+        self._probes = {name: _Probe() for name in _EARLY_RUNS}
         self._step_seconds = 0.0
         self._steps = 0
+        self._balance = 0.0  # The share of the job's time so far, less all that was spent.
         self._layer_bytes = 0
         self._least_spacing = 1
 
@@ -49,17 +53,38 @@ class Budget:
 
     def due(self, probe: str, step: int, turns: int = 1) -> bool:
         """Whether to run a probe. Where optimizers take `turns`, each of them is sampled."""
-        return step % self._probes[probe].spacing < turns
+        own = self._probes[probe]
+        return step % own.spacing < turns and (
+            own.seconds is not None or self.can_afford(own.guess)
+        )
+
+    def expect(self, probe: str, seconds: float) -> None:
+        """A guess of a probe's cost, which holds it back until that can be paid."""
+        if not self._probes[probe].warm:
+            self._probes[probe].guess = seconds
 
     def spent(self, probe: str, seconds: float) -> None:
         """A probe took this long."""
+        self.charge(seconds)
         own = self._probes[probe]
-        if not own.warm:  # The first run loads code and allocates.
-            own.warm = True
+        if not own.warm:  # The first run loads code and allocates, so it says little of the rest.
+            own.warm, own.guess = True, seconds
             return
         # It falls at once and rises slowly: a hiccup says little about the next run.
         own.seconds = min(seconds, seconds if own.seconds is None else own.seconds * 1.25)
         self._space_out()
+
+    def charge(self, seconds: float) -> None:
+        """Other optional work took this long."""
+        self._balance -= seconds
+
+    def can_afford(self, seconds: float = 0.0) -> bool:
+        """Whether routine work of this length can be paid for."""
+        return seconds <= self._routine_seconds()
+
+    def seconds_for_incident(self, step_seconds: float = 0.0) -> float:
+        """All that is left. `step_seconds` is the running step's time, which may be the first."""
+        return self._balance + _allowance(max(step_seconds, self._step_seconds))
 
     def stored(self, nbytes: int) -> None:
         """A row of a table of layers takes this much disk."""
@@ -72,28 +97,36 @@ class Budget:
     def step_took(self, seconds: float) -> None:
         """The job's own time for a step."""
         self._steps += 1
+        self._balance += self._share * seconds
         # The first steps are slow, so the mean forgets quickly while there have been few.
         weight = 0.02 if self._steps > 150 else min(1.0, 3 / self._steps)
         self._step_seconds += weight * (seconds - self._step_seconds)
         if self._steps <= 16 or not self._steps % 16:
             self._space_out()
 
+    def _routine_seconds(self) -> float:
+        return self._balance + _ROUTINE_PART * _allowance(self._step_seconds)
+
     def _space_out(self) -> None:
-        left = self._share * self._step_seconds
+        spare = self._routine_seconds()
+        # A debt, as from a replay, is paid off at half the rate.
+        left = self._share * self._step_seconds / (1 if spare > 0 else 2)
         # The global gradient norm comes first. Each later probe gets a part of what is left.
         for name, part in ((GRADIENTS, 0.6), (PARAMETERS, 0.6), (ACTIVATIONS, 1.0)):
             probe = self._probes[name]
             if probe.seconds is None:
                 continue
-            spacing = _power_of_two(probe.seconds / max(left * part, 1e-12))
-            if probe.seconds < _CHEAP_SECONDS:
-                least = _SLOW_SPACING if self._step_seconds > _SLOW_SECONDS else 1
-                spacing = min(spacing, _power_of_two(max(least, self._steps / probe.floor / 2)))
-            else:
-                floor = _power_of_two(self._steps / _COSTLY_FLOOR / 2)
-                spacing = min(spacing, max(floor, _COSTLY_SPACING))
-            probe.spacing = spacing if name == GRADIENTS else max(spacing, self._least_spacing)
+            spacing = probe.seconds / max(left * part, 1e-12)
+            if spare > 0:
+                paid = max(self._steps, _FIRST_STEPS) * probe.seconds / (_EARLY_PART * spare)
+                spacing = min(spacing, max(paid, self._steps / _EARLY_RUNS[name] / 2))
+            least = 1 if name == GRADIENTS else self._least_spacing
+            probe.spacing = max(_power_of_two(spacing), least)
             left -= min(probe.seconds / probe.spacing, left * part)
+
+
+def _allowance(step_seconds: float) -> float:
+    return max(ALLOWANCE_SECONDS, ALLOWANCE_STEPS * step_seconds) - _START_SECONDS
 
 
 def _power_of_two(at_least: float) -> int:

@@ -23,14 +23,12 @@ from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.vitals import EVALUATION_LAYOUT, STEP_LAYOUT, Incident, Layout, StepVitals
-from smdebug_lite.profiler.session import Profiler
 
 # The job's phase when it is not known to be in a step at all.
 BETWEEN_STEPS = "between steps"
 
 _HISTORY_STEPS = 32
-_PROFILED_STEPS = 3
-_LIMITS = {"profile": 3, "stall": 10, "out_of_memory": 10}
+_LIMITS = {"stall": 10, "out_of_memory": 10}
 _STALL_FACTOR = 20
 _MEMORY_SECONDS = 0.1
 _OUT_OF_MEMORY_TYPES = ("OutOfMemoryError", "ResourceExhaustedError", "MemoryError")
@@ -66,7 +64,6 @@ class Flight:
     def __init__(
         self,
         log: FlightLog | None,
-        profiler: Profiler | None,
         listener: Listener | None,
         overhead_budget: float,
         stall_seconds: float,
@@ -80,7 +77,7 @@ class Flight:
         self.steps_seen = 0
         self.batch_shapes: Any = list  # A function that gives them.
         self.history: deque[tuple[int, StepVitals]] = deque(maxlen=_HISTORY_STEPS)
-        self._log, self._profiler, self._listener = log, profiler, listener
+        self._log, self._listener = log, listener
         self._spikes: dict[int, tuple[Spikes, Spikes]] = {}
         self._slowdown = Slowdown()
         self._after_spike, self._after_slowdown = CoolDown(), CoolDown()
@@ -105,9 +102,17 @@ class Flight:
         return self._memory
 
     def add_step(
-        self, at: StepId, time_us: int, vitals: StepVitals, layout: Layout = STEP_LAYOUT
+        self,
+        at: StepId,
+        time_us: int,
+        vitals: StepVitals,
+        layout: Layout = STEP_LAYOUT,
+        shares_time: bool = False,
     ) -> None:
-        """Record a training step that has ended, and profile the next ones if it has got slow."""
+        """Record a training step that has ended.
+
+        `shares_time`: it was timed together with the step before, so its pace is no news.
+        """
         self.steps_seen += 1
         self._training_thread = threading.get_ident()
         self.history.append((at.mode_step, vitals))
@@ -117,8 +122,9 @@ class Flight:
         # A pause between steps, for a checkpoint or a person, must not buy a burst of probes.
         waited = vitals.data_seconds
         self.budget.step_took(seconds - waited if waited > 0 else seconds)
-        if self._slowdown.has_begun(seconds) and self._after_slowdown.allows(at.mode_step):
-            self._profile(at.mode_step, seconds)
+        slowed = not shares_time and self._slowdown.has_begun(at.mode_step, seconds)
+        if slowed and self._after_slowdown.allows(at.mode_step):
+            self._report_slowdown(seconds)
         if self._listener and self._listener.wants_vitals:
             measured = {k: v for k, v in vitals._asdict().items() if v == v or k == "loss"}
             if not measured.pop("has_loss"):
@@ -225,16 +231,11 @@ class Flight:
         self._counts[kind] += 1
         return self._counts[kind] <= _LIMITS[kind]
 
-    def _profile(self, step: int, seconds: float) -> None:
-        usual, first = self._slowdown.usual, self._slowdown.first_slow_step(step)
-        evidence: dict[str, Any] = {"seconds": seconds, "usual_seconds": usual}
+    def _report_slowdown(self, seconds: float) -> None:
+        usual = self._slowdown.usual
+        evidence = {"seconds": seconds, "usual_seconds": usual}
         message = f"Steps slowed from {usual * 1e3:.3g} ms to {seconds * 1e3:.3g} ms."
-        start = max(step, self.step) + 1
-        profiler = self._profiler if self._within_limit("profile") else None
-        if profiler and profiler.profile_steps(start, _PROFILED_STEPS):
-            evidence["profiled_steps"] = list(range(start, start + _PROFILED_STEPS))
-            message += f" Steps {start} to {start + _PROFILED_STEPS - 1} are profiled."
-        self.report(Incident("slowdown", first, message, evidence=evidence))
+        self.report(Incident("slowdown", self._slowdown.first_step, message, evidence=evidence))
 
     def _stall_limit(self) -> float:
         # Until steps have been timed, one may be compiling, or simply be long.

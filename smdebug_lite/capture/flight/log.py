@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import itertools
 import os
-import shutil
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
+from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.collection import CAPTURES
 from smdebug_lite.core.records import Keep
 from smdebug_lite.core.vitals import Incident, Layout
+from smdebug_lite.storage.free_space import has_room
 from smdebug_lite.storage.incidents import incident_key, write_incident
 from smdebug_lite.storage.vitals import Row, VitalsWriter, pack
 from smdebug_lite.storage.vitals_curves import VitalsCurves
 
-CAPTURES = "captures"
-
 # Rows that may wait for a disk that hangs. Those of layers are large, and are dropped first.
 _MAX_ROWS = 50_000
 _MAX_ROWS_FOR_LAYERS = 10_000
-# Free space that a capture leaves for the job's checkpoints, on top of twice its own size.
-_SPARE_DISK_BYTES = 1 << 30
 _STATISTICS = (("min", False), ("max", False), ("mean", False), ("std", False))
 
 
@@ -41,6 +39,7 @@ class FlightLog:
         self.store, self.attempt = recorder.store, recorder.attempt
         self.is_follower = recorder.follower
         self._save_data, self._capture_bytes_left = save_data, max_capture_bytes
+        self._reserved_bytes = max_capture_bytes // 2  # For what a NaN needs.
         self._writer = VitalsWriter(self.store, self.attempt.number, self.attempt.worker)
         self._curves = None
         if tensorboard_dir and self.attempt.worker == "worker_0":
@@ -81,14 +80,19 @@ class FlightLog:
         Each group is saved whole or skipped, in order. Its flag says that it is the user's data,
         of which only shapes and statistics are kept unless `save_data` is on.
         """
+        room = memory.CAPTURE_PART * memory.host_allowance()  # The copies wait for the writer.
+        reserved = 0 if incident.kind == "non_finite" else self._reserved_bytes
         for tensors, is_data in groups:
             raw = self._save_data or not is_data
-            nbytes = sum(getattr(value, "nbytes", 0) for value in tensors.values()) * raw
-            if tensors and not self._fits(nbytes):
+            copied = sum(map(memory.dense_bytes, tensors.values()))
+            nbytes = copied * raw
+            capped = nbytes > max(0, self._capture_bytes_left - reserved)
+            if tensors and (capped or copied > room or not has_room(self.store.root, 2 * nbytes)):
                 skipped = incident.evidence.get("bytes_not_saved", 0)
-                incident.evidence["bytes_not_saved"] = skipped + nbytes
+                incident.evidence["bytes_not_saved"] = skipped + copied
                 continue
             self._capture_bytes_left -= nbytes
+            room -= copied
             for name, value in tensors.items():
                 statistics = () if raw or _is_text(value) else _STATISTICS
                 keep = Keep(f"capture/{name}", (CAPTURES,), raw, not raw, statistics)
@@ -98,14 +102,6 @@ class FlightLog:
                     incident.saved.append(keep.name)
                     incident.saved_at = step.at.step
                     incident.batch_saved |= raw and is_data
-
-    def _fits(self, nbytes: int) -> bool:
-        try:
-            free = shutil.disk_usage(self.store.root).free
-        except OSError:
-            return False
-        room = nbytes < 1 << 20 or 2 * nbytes + _SPARE_DISK_BYTES <= free
-        return room and nbytes <= self._capture_bytes_left
 
     def _flush(self) -> None:
         by_layout = defaultdict(list)

@@ -68,18 +68,17 @@ class Slowdown:
 
     def __init__(self) -> None:
         self.usual = 0.0
+        self.first_step = 0  # Of the latest slow ones.
         self._seen = self._slow = 0
 
-    def has_begun(self, seconds: float) -> bool:
+    def has_begun(self, step: int, seconds: float) -> bool:
         """Take in the next step's time."""
         self._seen += 1
         slow = self._seen > _WARM_UP and seconds > self.usual + 0.01 and seconds > 3 * self.usual
         self._slow = self._slow + 1 if slow else 0
+        if self._slow == 1:
+            self.first_step = step
         if not slow or self._slow > _SLOW_STEPS:  # A lasting pace becomes the usual one.
             weight = 0.05 if self._seen > 60 else min(1.0, 3 / self._seen)
             self.usual += weight * (seconds - self.usual)
         return self._slow == _SLOW_STEPS
-
-    def first_slow_step(self, step: int) -> int:
-        """Where the slowdown that `has_begun` has just reported began."""
-        return step - _SLOW_STEPS + 1

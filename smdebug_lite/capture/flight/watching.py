@@ -8,10 +8,11 @@ from typing import Any
 
 from smdebug_lite.capture import sigterm
 from smdebug_lite.capture.flight.flight import Flight, Listener
-from smdebug_lite.capture.flight.log import CAPTURES, FlightLog
+from smdebug_lite.capture.flight.log import FlightLog
 from smdebug_lite.capture.hook import BaseHook
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.capture.stopping import TrainingStopped
+from smdebug_lite.core.collection import CAPTURES
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.values import to_bool, to_float, to_int
@@ -80,9 +81,7 @@ class Watching(BaseHook):
             self._to.places.send_batches()
         options = self._to.boards, self._save_data, self._max_capture_bytes
         log = FlightLog(self._recorder, *options) if self._recorder else None
-        self._flight = Flight(
-            log, self._profiler, self._listener, self._overhead_budget, self._stall_seconds
-        )
+        self._flight = Flight(log, self._listener, self._overhead_budget, self._stall_seconds)
 
     def _begin_step(self) -> OpenStep | None:
         if self._listener and self._flight:
@@ -90,10 +89,17 @@ class Watching(BaseHook):
         return super()._begin_step()
 
     def _due_stop(self, mode: ModeKeys) -> TrainingStopped | None:
-        if self._listener and (reason := self._listener.stop_reason()):
-            logger.warning("Stopping before step %s. %s", self.step + 1, reason)
-            return TrainingStopped(reason)
-        return super()._due_stop(mode)
+        return self._own_stop() or super()._due_stop(mode)
+
+    def _own_stop(self) -> TrainingStopped | None:
+        """What to raise at once, before the script can save weights that a NaN has spoiled."""
+        reason = self._listener and self._listener.stop_reason()
+        if not reason:
+            return None
+        logger.warning("Stopping before step %s. %s", self.step + 1, reason)
+        if self._stop:
+            self._stop.note_own_stop(reason)
+        return TrainingStopped(reason)
 
     def _disown(self) -> None:
         self._flight = self._listener = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from smdebug_lite.core.vitals import ACTIVATIONS, ActivationVitals, Layout
 from smdebug_lite.pytorch import compiled
 from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.attach import Attachments
+from smdebug_lite.pytorch.device import Stopwatch
 from smdebug_lite.pytorch.internals import unobserved
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.probes import is_measurable
@@ -25,6 +25,7 @@ from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
 # A larger tensor is judged by evenly spread rows, with all of its units.
 _MAX_ELEMENTS = 1 << 16
 _MIN_ROWS = 64
+_MOST_ELEMENTS = 1 << 19
 _MAX_LAYERS = 4000
 
 _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
@@ -53,7 +54,7 @@ class ActivationProbe:
     """Puts hooks on for one call at a time. Modules inside a compiled graph are left alone."""
 
     def __init__(self, models: Models, reader: Reader, faults: Faults) -> None:
-        self.seconds = 0.0  # Spent within the job's forward pass, since `begin`.
+        self._stopwatch = Stopwatch(None)
         self.order: list[str] = []  # The layers as they last ran.
         self._models, self._reader = models, reader
         self._hooks = Attachments(faults)
@@ -63,9 +64,9 @@ class ActivationProbe:
         self._leaves: tuple[int, list[tuple[str, weakref.ref[nn.Module]]]] = (-1, [])
         self._layout = Layout(ACTIVATIONS, ActivationVitals._fields)
 
-    def begin(self) -> None:
-        """Look at the call that follows."""
-        self._sample, self.seconds, self._channels_first = ActivationSample(), 0.0, None
+    def begin(self, stopwatch: Stopwatch) -> None:
+        """Look at the call that follows, and time the work within it."""
+        self._sample, self._stopwatch, self._channels_first = ActivationSample(), stopwatch, None
         self._hooks.remove()
         for name, reference in self._innermost():
             if (module := reference()) is not None:
@@ -74,8 +75,8 @@ class ActivationProbe:
 
     def end(self) -> ActivationSample | None:
         """Take the hooks off, and return what they found."""
-        sample, self._sample, self._latest = self._sample, None, None
-        self._hooks.remove()
+        sample = self._sample
+        self.abandon()
         if sample is None or not sample.cells:
             return None
         device = sample.cells[0].device
@@ -83,6 +84,11 @@ class ActivationProbe:
             sample.reading = self._reader.read(torch.stack([c.to(device) for c in sample.cells]))
         sample.cells, self.order = [], list(sample.layers)
         return sample
+
+    def abandon(self) -> None:
+        """Take the hooks off, and touch no device."""
+        self._sample = self._latest = None
+        self._hooks.remove()
 
     def layout(self, sample: ActivationSample) -> Layout:
         """The table's layout for this sample."""
@@ -111,7 +117,7 @@ class ActivationProbe:
     def _returned(
         self, name: str, reference: weakref.ref[nn.Module], args: Any, kwargs: Any, output: Any
     ) -> None:
-        start, sample, module = perf_counter(), self._sample, reference()
+        sample, module = self._sample, reference()
         outputs = [tensor for tensor in tensors_in(output)[:1] if _is_activation(tensor)]
         if sample is None or module is None or not outputs or name in sample.layers:
             return
@@ -122,11 +128,10 @@ class ActivationProbe:
         # An input that is the batch itself is no activation.
         inputs = [t for t in tensors_in(args)[:1] if t.requires_grad and _is_activation(t)]
         inputs = inputs if module._parameters else []
-        with unobserved():
+        with self._stopwatch, unobserved():
             cells = [self._cell(tensor) for tensor in inputs + outputs]
         sample.cells += cells
         sample.layers[name] = type(module).__name__, bool(inputs)
-        self.seconds += perf_counter() - start
 
     def _cell(self, tensor: Tensor) -> Tensor:
         """One layer's output is usually the next one's input, and is measured once."""
@@ -155,6 +160,8 @@ def _measure(tensor: Tensor, channels_first: bool) -> Tensor:
     while rows.numel() > _MAX_ELEMENTS and rows.numel() >= 2 * _MIN_ROWS * rows.shape[-1]:
         longest = max(range(rows.ndim - 1), key=rows.size)
         rows = rows[(slice(None),) * longest + (slice(None, None, 2),)]
+    if rows.numel() > _MOST_ELEMENTS:  # Few rows of very many units, as in a vocabulary's logits.
+        rows = rows[..., :: -(-rows.numel() // _MOST_ELEMENTS)]
     rows = rows.reshape(-1, rows.shape[-1]).float()
     sizes, mean = rows.abs(), rows.mean()
     shares = (sizes.amax(0) == 0, sizes > 0.99, sizes < 0.01)

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 
 import numpy as np
 
+from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.flight import Flight
 from smdebug_lite.capture.flight.triggers import CoolDown
 from smdebug_lite.capture.recorder import OpenStep
-from smdebug_lite.pytorch import sharding
+from smdebug_lite.core.clock import now_us
+from smdebug_lite.pytorch import device, sharding
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
+from smdebug_lite.pytorch.watching.clock import PhaseClock
 from smdebug_lite.pytorch.watching.inventory import Inventory
 from smdebug_lite.pytorch.watching.origin import BEGAN_HERE, Investigation, Origin
 from smdebug_lite.pytorch.watching.probes import is_measurable
 from smdebug_lite.pytorch.watching.provenance import kind_of
 from smdebug_lite.pytorch.watching.record import StepRecord
+from smdebug_lite.pytorch.watching.replay import Limits
 
 # GradScaler skips a bad step, which is then no harm. So many in a row mean that the job is stuck.
 _SCALED_LOSSES = 5
 _SCALED_GRADIENTS = 30
 
 _STEPS_KEPT = 16
-_BATCHES_KEPT = 3
+_BATCHES_KEPT = 2
+# At the job's end, for a look at all weights.
+_LAST_LOOK_SECONDS = 1.0
 
 
 class Anomalies:
@@ -34,6 +42,7 @@ class Anomalies:
     def __init__(
         self,
         flight: Flight,
+        clock: PhaseClock,
         models: Models,
         inventory: Inventory,
         activations: ActivationProbe,
@@ -41,6 +50,7 @@ class Anomalies:
     ) -> None:
         self.busy = False  # A replay is running, and the job's events are not its own.
         self._flight, self._models, self._inventory = flight, models, inventory
+        self._clock, self._most_seconds = clock, math.inf
         self._activations, self._open_step = activations, open_step
         self._earlier: deque[StepRecord] = deque(maxlen=_STEPS_KEPT)
         self._cool_down = CoolDown()
@@ -58,10 +68,10 @@ class Anomalies:
                 self._report(self._investigate(record, Investigation.of_loss))
                 return
             self._bad_losses += 1
-            if self._bad_losses == 1:
-                self._held = self._investigate(record, Investigation.of_loss)
+            if self._bad_losses == 1 and self._flight.budget.can_afford():
+                self._hold(self._investigate(record, Investigation.of_loss))
             elif self._bad_losses == _SCALED_LOSSES:
-                self._report(self._held)
+                self._report(self._held or self._investigate(record, Investigation.of_loss))
             return
         self._bad_losses, self._held = 0, None
         if record.norms and record.has_norms_now() and record.gradient_norm() == math.inf:
@@ -72,6 +82,7 @@ class Anomalies:
 
     def examine_unfinished(self, record: StepRecord | None) -> None:
         """At the job's end: the script may have stopped at a NaN that we have not seen."""
+        self._most_seconds = _LAST_LOOK_SECONDS
         if record and record.losses:
             self.examine(record)
         elif record and record.kept.calls:
@@ -113,6 +124,21 @@ class Anomalies:
         if not record.spike_checked:
             self.look_for_spike(record, before_update=False)
 
+    def let_go(self) -> None:
+        """Hold no tensors."""
+        self._earlier.clear()
+        self._held = None
+
+    def _hold(self, origin: Origin | None) -> None:
+        """Keep it for some steps, with those of its tensors that there is room for."""
+        self._held, room = origin, memory.EARLIER_BATCH_PART
+        if origin:
+            room *= device.memory_allowance(self._clock.device)
+            device.keep_from_children(origin)
+            sizes = (sum(map(memory.dense_bytes, tensors.values())) for tensors, _ in origin.groups)
+            totals = list(itertools.accumulate(sizes))
+            origin.groups = [g for g, n in zip(origin.groups, totals, strict=True) if n <= room]
+
     def _has_bad_gradient(self) -> bool:
         """A norm overflows sooner than the values do."""
         gradients = (sharding.local(p.grad) for p in self._inventory.parameters())
@@ -124,13 +150,15 @@ class Anomalies:
         # Until the job has recovered it is the same fault; and replays are costly.
         if not self._recovered or self._cool_down.is_on(record.at.mode_step):
             return None
-        self.busy = True
+        self.busy, budget, start = True, self._flight.budget, perf_counter()
         try:
-            earlier = list(self._earlier)
+            seconds = budget.seconds_for_incident((now_us() - record.time_us) / 1e6)
+            limits = Limits(self._clock.device, min(seconds, self._most_seconds))
             known = self._inventory, self._models, self._activations.order, self._flight.has_peers
-            return question(Investigation(record, earlier, *known))
+            return question(Investigation(record, list(self._earlier), *known, limits))
         finally:
             self.busy = False
+            budget.charge(perf_counter() - start)
 
     def _report(self, origin: Origin | None) -> None:
         if origin is None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from time import perf_counter
-from typing import Any
 
 import torch
 
 from smdebug_lite.capture.flight.flight import BETWEEN_STEPS, Flight
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS
 from smdebug_lite.profiler.session import Profiler
+from smdebug_lite.pytorch.device import Mark, is_capturing
 
 # In the order of the vitals' columns.
 DATA, FORWARD, BACKWARD, OPTIMIZER, INFERENCE, OTHER, RECORDER, COMMUNICATION = range(8)
@@ -26,23 +26,24 @@ _MAX_EVENTS = 2000
 class Times:
     """The phases of a stretch of the job, in seconds."""
 
-    __slots__ = ("events", "host", "loader")
+    __slots__ = ("aside", "events", "host", "loader")
 
     def __init__(self) -> None:
         self.host = [0.0] * 8
-        self.loader = 0.0
+        self.loader = self.aside = 0.0
         # Each phase with the events at its start and end.
-        self.events: list[tuple[int, Any, Any]] = []
+        self.events: list[tuple[int, Mark, Mark]] = []
 
     def add(self, later: Times) -> None:
         """Take in the stretch that follows."""
         self.host = [a + b for a, b in zip(self.host, later.host, strict=True)]
         self.loader += later.loader
+        self.aside += later.aside
         self.events += later.events
 
     def is_ready(self) -> bool:
         """Whether `seconds` would return at once."""
-        return not self.events or self.events[-1][2].query()
+        return not self.events or self.events[-1][2].is_passed()
 
     def seconds(self) -> list[float]:
         """The time in each phase."""
@@ -50,9 +51,10 @@ class Times:
         if self.events and len(self.events) < _MAX_EVENTS:
             seconds = [0.0] * 8
             for phase, start, end in self.events:
-                start.synchronize()  # They may lie in different streams.
-                end.synchronize()
-                seconds[phase] += max(0.0, start.elapsed_time(end)) / 1e3
+                seconds[phase] += start.seconds_to(end)
+            for gap in (DATA, OTHER):  # Which is where models are registered.
+                moved = min(seconds[gap], max(0.0, self.aside - seconds[RECORDER]))
+                seconds[gap], seconds[RECORDER] = seconds[gap] - moved, seconds[RECORDER] + moved
         if self.loader:  # Then the wait for data is known, and the rest of a gap is not that.
             idle = seconds[DATA] + seconds[OTHER]
             seconds[DATA] = min(self.loader, idle)
@@ -70,7 +72,7 @@ class PhaseClock:
         self._flight, self._profiler = flight, profiler
         self._resumed_at = self._counted_to = 0.0
         self._wait = BETWEEN_STEPS, 0.0  # The phase that a wait interrupts, and its start.
-        self._event: Any = None
+        self._event: Mark | None = None
 
     def pause(self, gap_was: int = OTHER) -> None:
         """End the job's current phase."""
@@ -106,6 +108,13 @@ class PhaseClock:
         host = self.times.host
         moved = min(host[FORWARD], seconds)
         host[FORWARD], host[RECORDER] = host[FORWARD] - moved, host[RECORDER] + moved
+
+    def set_aside(self, seconds: float) -> None:
+        """So much of the running phase was our own work, done outside any pause."""
+        if self._counted_to:
+            self._counted_to += seconds
+            self.times.host[RECORDER] += seconds
+            self.times.aside += seconds
 
     def loader_begins(self) -> tuple[str, float]:
         """The job asks a DataLoader for a batch. Gives what `loader_ends` takes."""
@@ -150,8 +159,7 @@ class PhaseClock:
 
     def _mark(self, phase: int) -> None:
         start, self._event = self._event, None
-        if len(self.times.events) < _MAX_EVENTS and not torch.cuda.is_current_stream_capturing():
-            self._event = torch.cuda.Event(enable_timing=True)
-            self._event.record(torch.cuda.current_stream(self.device))
-            if start is not None and start.device == self._event.device:
+        if self.device is not None and len(self.times.events) < _MAX_EVENTS and not is_capturing():
+            self._event = Mark(self.device, timed=True)
+            if start is not None and start.where == self.device:
                 self.times.events.append((phase, start, self._event))

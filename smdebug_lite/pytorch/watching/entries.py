@@ -7,7 +7,7 @@ the process, such as a teacher, are timed, so that their time is not taken for a
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,15 +18,15 @@ import torch
 from torch import nn
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch import census, compiled
 from smdebug_lite.pytorch.calls import ModelCalls
-from smdebug_lite.pytorch.heap import Heap
 from smdebug_lite.pytorch.models import Models
-from smdebug_lite.pytorch.watching.surroundings import callable_children, outermost_modules
+from smdebug_lite.pytorch.watching.surroundings import callable_children
 
 MODEL, PART, BYSTANDER = "model", "part", "bystander"
 
 _MAX_BYSTANDERS = 8
+_MAX_PARTS = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +52,8 @@ class Entries:
         self.models: dict[str, Entry] = {}
         self._parts: dict[str, list[compiled.Around]] = {}
         self._bystanders: list[compiled.Around] = []
+        self._parallel: weakref.WeakKeyDictionary[nn.Module, compiled.Around]
+        self._parallel = weakref.WeakKeyDictionary()
 
     def add(self, watched: list[ModelCalls], models: Models) -> None:
         """Take in newly registered models."""
@@ -61,18 +63,36 @@ class Entries:
             model, known = calls.model(), self.models.get(calls.label)
             if model is not None and (known is None or known.module() is not model):
                 self.models[calls.label] = Entry(MODEL, calls.label, calls.model, calls.label)
-                children = () if compiled.is_compiled(model) else callable_children(model)
+                inner = itertools.islice(callable_children(model), _MAX_PARTS)
+                children = () if compiled.is_compiled(model) else inner
                 entries = (Entry(PART, names[id(c)], weakref.ref(c)) for c in children)
+                _remove(self._parts.get(calls.label, []))
                 self._parts[calls.label] = self._listen(entries)
         _remove(self._bystanders)
-        others = [m for m in outermost_modules() if not any(id(p) in names for p in m.modules())]
+        for parallel in census.instances(nn.DataParallel):
+            self.adopt_parallel(parallel, vars(parallel).get("_modules", {}).get("module"))
+        outermost = census.outermost_modules()
+        others = [m for m in outermost if not any(id(p) in names for p in m.modules())]
         others.sort(key=lambda module: -sum(1 for _ in module.parameters()))
-        heap = Heap.search() if others else Heap([], [])
         self._bystanders = self._listen(
             Entry(BYSTANDER, type(module).__name__, weakref.ref(form))
             for module in others[:_MAX_BYSTANDERS]
-            for form in heap.wrappers_of(module) or [module]
+            for form in census.wrappers_of(module) or [module]
         )
+
+    def adopt_parallel(self, parallel: nn.DataParallel, model: object) -> None:
+        """On several GPUs a DataParallel calls replicas, and never the model itself."""
+        known = next((entry for entry in self.models.values() if entry.module() is model), None)
+        if known is None or model is None or parallel in self._parallel:
+            return
+        entry, wrapper = Entry(PART, known.name, known.module), weakref.ref(parallel)
+
+        def enter(args: Any, kwargs: Any) -> None:
+            if len(getattr(wrapper(), "device_ids", ())) > 1:
+                self._enter(entry, args, kwargs)
+
+        leave = partial(self._leave, entry)
+        self._parallel[parallel] = compiled.Around(parallel, enter, leave, self._faults)
 
     def called(self, label: str, in_graph: bool) -> Entry:
         """The entry of a watched model that is being called."""
@@ -86,7 +106,7 @@ class Entries:
 
     def remove(self) -> None:
         """Take the hooks off."""
-        for hooks in (self._bystanders, *self._parts.values()):
+        for hooks in (self._bystanders, list(self._parallel.values()), *self._parts.values()):
             _remove(hooks)
 
     def _listen(self, entries: Any) -> list[compiled.Around]:
@@ -95,8 +115,7 @@ class Entries:
             module = entry.module()
             entry.in_graph = compiled.is_compiled(module)
             before, after = partial(self._enter, entry), partial(self._leave, entry)
-            with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks.
-                hooks.append(compiled.Around(module, before, after, self._faults))
+            hooks.append(compiled.Around(module, before, after, self._faults))
         return hooks
 
 

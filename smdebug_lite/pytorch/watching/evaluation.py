@@ -11,10 +11,13 @@ import linecache
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
+
+from smdebug_lite.core.faults import Faults
 
 _LOSS = re.compile(r"loss|criterion|cross_entropy|kl_div", re.IGNORECASE)
 _MAX_EVENTS = 400
@@ -30,9 +33,10 @@ def is_loss(value: Any) -> bool:
 class LossListener:
     """Calls `on_loss` with at most one tensor for each `listen`."""
 
-    def __init__(self, on_loss: Callable[[Tensor], None]) -> None:
+    def __init__(self, on_loss: Callable[[Tensor], None], faults: Faults) -> None:
         self.listening = False
         self._on_loss = on_loss
+        self._listener = partial(faults.attempt, self._hear)
         self._events = self._misses = 0
         self._function: FrameType | None = None
 
@@ -47,13 +51,13 @@ class LossListener:
             self._misses <= _PATIENCE or not self._misses % _RETRY_EVERY
         ):
             self.listening, self._events = True, 0
-            sys.setprofile(self._hear)
+            sys.setprofile(self._listener)
 
     def stop(self, training_resumes: bool = False) -> None:
         """Stop listening."""
         if training_resumes:
             self._misses = 0
-        if self.listening and sys.getprofile() == self._hear:
+        if self.listening and sys.getprofile() is self._listener:
             self.listening, self._function = False, None
             sys.setprofile(None)
 

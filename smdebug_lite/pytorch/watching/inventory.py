@@ -5,16 +5,17 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from smdebug_lite.core import vitals
 from smdebug_lite.core.vitals import PARAMETERS, STEP_LAYOUT, Layout, ParameterVitals
-from smdebug_lite.pytorch import sharding
-from smdebug_lite.pytorch.heap import Heap
+from smdebug_lite.pytorch import census, sharding
 from smdebug_lite.pytorch.models import Home, Models, parameters_in
 from smdebug_lite.pytorch.optimizers import parameters_of
 
+_DEVICES_SAMPLED = 64
 _ABSENT = nn.Parameter(requires_grad=False)
 
 
@@ -66,6 +67,13 @@ class Inventory:
         if gradient is None or type(gradient) is Tensor:
             return gradient
         return sharding.if_local(gradient)
+
+    def accelerators(self) -> list[torch.device]:
+        """The devices other than the CPU that the parameters lie on, the first one's first."""
+        stride = len(self._homes) // _DEVICES_SAMPLED + 1
+        places = [*range(len(self._homes))[::stride], *range(len(self._homes))[-1:]]
+        found = dict.fromkeys(self.parameter(place).device for place in places)
+        return [where for where in found if where.type not in ("cpu", "meta")]
 
     def exchanges_activations(self) -> bool:
         """Whether the forward pass is known to take in values that other ranks have computed."""
@@ -122,6 +130,6 @@ class Inventory:
         """The places of the parameters that some optimizer in the process holds."""
         if not self._searched:
             self._searched = True
-            for optimizer in Heap.search().optimizers:
+            for optimizer in census.instances(Optimizer):
                 self.holder(optimizer)
         return frozenset().union(*(self.holder(o).places for o in list(self._holders)))

@@ -1,46 +1,145 @@
-"""The calls of a step, kept by reference so that they can be saved or run again."""
+"""The calls of a step, kept by reference so that they can be saved or run again.
+
+Inputs are kept alive only as far as the memory budget goes. Beyond it they are held weakly, which
+is enough while the script's own variables have them.
+"""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from dataclasses import dataclass
+from enum import Enum
+from inspect import CO_OPTIMIZED
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from smdebug_lite.pytorch import sharding
+from smdebug_lite.pytorch import device, sharding
 from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.internals import is_any_autocast_on
 
-# Of a step's earlier calls, no more than this is kept alive.
 _MAX_CALLS = 64
-_MAX_BYTES = 64 << 20
+_CONSTANTS = (int, float, complex, str, bytes, type(None), Enum, slice, np.generic)
+_PLAIN = (Tensor, np.ndarray, torch.dtype, torch.device, torch.Size, *_CONSTANTS)
+_FLAT = frozenset((Tensor, bool, int, float, type(None)))
+_LEAF_BYTES = 64
+_TENSOR = object()
 
 _LIBRARIES = ("torch", "smdebug_lite")
 _FRAMES_SEARCHED = 3
 
 
-@dataclass(slots=True, eq=False)
+class HeldTensors:
+    """Tensors without their graph, kept alive until `loosen`."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._weak = list(map(weakref.ref, tensors))
+        self._strong: list[Tensor] | None = [t.detach() if t.requires_grad else t for t in tensors]
+        self.nbytes = sum([tensor.numel() * tensor.itemsize for tensor in tensors])
+
+    def loosen(self) -> None:
+        """Leave it to the job how long they live."""
+        self._strong, self.nbytes = None, 0
+
+    def get(self) -> list[Tensor | None]:
+        """Each of them, or None where it is gone."""
+        if self._strong is not None:
+            return list(self._strong)
+        found = (reference() for reference in self._weak)
+        return [t.detach() if t is not None and t.requires_grad else t for t in found]
+
+    def pinned_down_bytes(self) -> float:
+        """The memory that they keep from being freed. A slice holds on to all of its data set."""
+        total = 0.0
+        for tensor in self._strong or ():
+            plain = type(tensor) is Tensor and tensor.layout is torch.strided
+            storage = tensor.untyped_storage() if plain else None
+            # One that cannot be resized lies in another's memory, such as a NumPy array's.
+            total += storage.nbytes() if storage is not None and storage.resizable() else np.inf
+        return total
+
+
 class KeptCall:
-    """A call with what it takes to repeat it."""
+    """A call with what it takes to repeat it. `refusal` says why its arguments forbid that."""
 
-    name: str
-    module: weakref.ref[nn.Module]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    tensors: list[Tensor]
-    versions: list[int]
-    random_state: Tensor
-    device_random_state: tuple[torch.device, Tensor] | None
-    autocast: tuple[str, torch.dtype] | None
+    def __init__(
+        self,
+        name: str,
+        module: weakref.ref[nn.Module],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        devices: list[torch.device],
+    ) -> None:
+        self.name, self.module, self.refusal = name, module, ""
+        self._leaves, self._spec, self._names = [*args, *kwargs.values()], None, list(kwargs)
+        self._other_bytes = 0
+        if _FLAT.issuperset(map(type, self._leaves)):
+            tensors = [leaf for leaf in self._leaves if type(leaf) is Tensor]
+        else:
+            tensors = self._take_apart(args, kwargs)
+        self._leaves = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        self.inputs = HeldTensors(tensors)
+        self.shapes = [tensor.shape for tensor in tensors if not tensor.is_nested]
+        self._versions = list(map(_version, tensors))
+        self.random_state = torch.default_generator.get_state()
+        self.device_random_state = device.random_state(devices) if devices else []
+        self.autocast: tuple[str, torch.dtype] | None = None
+        if is_any_autocast_on():
+            kind = devices[0].type if devices else "cpu"
+            if torch.is_autocast_enabled(kind):
+                self.autocast = kind, torch.get_autocast_dtype(kind)
+        if devices or "cpu" in device.drivers:
+            device.keep_from_children(self)
 
-    def is_unchanged(self) -> bool:
-        """Whether its inputs are as they were."""
-        return self.versions == [_version(tensor) for tensor in self.tensors]
+    @property
+    def nbytes(self) -> int:
+        """What it keeps alive."""
+        return self.inputs.nbytes + self._other_bytes
+
+    def loosen(self) -> None:
+        """Keep nothing large alive."""
+        self.inputs.loosen()
+        if self._other_bytes > 1 << 16:
+            self._leaves, self._other_bytes = [], 0
+            self.refusal = "its inputs were too large to keep"
+
+    def tensors(self) -> list[Tensor]:
+        """Those of its inputs that are still there."""
+        return [tensor for tensor in self.inputs.get() if tensor is not None]
+
+    def why_not_repeatable(self) -> str:
+        """As the end of a sentence; empty if it can be repeated."""
+        tensors = self.tensors()
+        if len(tensors) < len(self._versions):
+            return "its inputs were too large to keep"
+        if self._versions != list(map(_version, tensors)):
+            return "its inputs were overwritten"
+        return self.refusal
+
+    def arguments(self, tensors: list[Tensor]) -> tuple[Any, Any]:
+        """Its args and kwargs, with these in the place of `tensors()`."""
+        given = iter(tensors)
+        leaves = [next(given) if leaf is _TENSOR else leaf for leaf in self._leaves]
+        if self._spec is not None:
+            return _pytree.tree_unflatten(leaves, self._spec)
+        count = len(leaves) - len(self._names)
+        return leaves[:count], dict(zip(self._names, leaves[count:], strict=True))
+
+    def _take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        leaves, spec = _pytree.tree_flatten((args, kwargs))
+        if strangers := [leaf for leaf in leaves if not isinstance(leaf, _PLAIN)]:
+            kind, self._leaves = type(strangers[0]).__name__, []  # It may hold anything.
+            self.refusal = f"it was given a {kind}, which a second call might change"
+            return tensors_in((args, kwargs))
+        self._leaves, self._spec = leaves, spec
+        sizes = (leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
+        texts = (len(leaf) for leaf in leaves if isinstance(leaf, str | bytes))
+        self._other_bytes = sum(sizes) + sum(texts) + _LEAF_BYTES * len(leaves)
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 class KeptCalls:
@@ -49,34 +148,26 @@ class KeptCalls:
     def __init__(self) -> None:
         self.calls: list[KeptCall] = []
 
-    def add(
-        self, name: str, module: weakref.ref[nn.Module], args: Any, kwargs: Any, gpu: Any
-    ) -> None:
-        """Keep a call that is about to run. `gpu` is the device whose random state counts too."""
-        tensors, versions, in_graph = tensors_in((args, kwargs) if kwargs else args), [], False
-        for tensor in tensors:
-            versions.append(_version(tensor))
-            in_graph |= tensor.requires_grad
-        if in_graph:  # Keep no graph alive.
-            args, kwargs = _pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-            tensors = tensors_in((args, kwargs))
-        autocast = None
-        if is_any_autocast_on() and torch.is_autocast_enabled(kind := "cuda" if gpu else "cpu"):
-            autocast = kind, torch.get_autocast_dtype(kind)
-        on_device = gpu and (gpu, torch.cuda.get_rng_state(gpu))
-        state = torch.default_generator.get_state()
-        calls = self.calls
-        calls.append(
-            KeptCall(name, module, args, kwargs, tensors, versions, state, on_device, autocast)
-        )
-        if len(calls) > 1:
-            nbytes = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
-            del calls[: -min(_MAX_CALLS, max(1, _MAX_BYTES // max(nbytes, 1)))]
+    def add(self, call: KeptCall, room: int) -> None:
+        """Keep a call that is about to run. The latest ones get `room` bytes between them."""
+        self.calls.append(call)
+        del self.calls[:-_MAX_CALLS]
+        for kept in reversed(self.calls):
+            if (nbytes := kept.nbytes) > room:
+                kept.loosen()
+            else:
+                room -= nbytes
+
+    def shrink(self, room: float) -> None:
+        """The step is over, and the script is about to make its next batch."""
+        for call in reversed(self.calls):
+            room -= max(call.nbytes, call.inputs.pinned_down_bytes())
+            if room < 0:
+                call.loosen()
 
     def shapes(self) -> list[list[int]]:
         """Those of the latest call's inputs."""
-        tensors = self.calls[-1].tensors if self.calls else []
-        return [list(tensor.shape) for tensor in tensors if not tensor.is_nested]
+        return list(map(list, self.calls[-1].shapes)) if self.calls else []
 
     def batch(self, call: KeptCall | None = None, with_locals: bool = True) -> dict[str, Tensor]:
         """The inputs of one call or of all, and the script's other tensors of the same length.
@@ -84,13 +175,13 @@ class KeptCalls:
         Labels never pass through the model, so they are looked for among the variables of the
         functions that are running.
         """
-        tensors = [t for c in ([call] if call else self.calls) for t in c.tensors]
-        tensors = [own for own in map(sharding.if_local, tensors) if own is not None]
-        batch = {f"batch/input_{number}": tensor for number, tensor in enumerate(tensors)}
-        if with_locals and self.calls and self.calls[-1].tensors and call in (None, self.calls[-1]):
-            first = self.calls[-1].tensors[0]
+        tensors = [t for c in ([call] if call else self.calls) for t in c.inputs.get()]
+        own = (None if tensor is None else sharding.if_local(tensor) for tensor in tensors)
+        batch = {f"batch/input_{n}": tensor for n, tensor in enumerate(own) if tensor is not None}
+        if with_locals and self.shapes() and call in (None, self.calls[-1]):
+            rows = self.calls[-1].shapes[0][:1]
             for name, tensor in _variables(sys._getframe()):
-                alike = tensor.ndim and first.ndim and len(tensor) == len(first)
+                alike = rows and tensor.shape[:1] == rows
                 if alike and not any(tensor is known for known in batch.values()):
                     batch.setdefault(f"batch/{name}", tensor)
         return batch
@@ -111,5 +202,15 @@ def _variables(frame: FrameType | None) -> list[tuple[str, Tensor]]:
             for name, value in list(frame.f_locals.items()):
                 if type(value) is Tensor and not (value.requires_grad or value.is_nested):
                     found.append((name, value))
+            _forget_locals(frame)
         frame = frame.f_back
     return found
+
+
+def _forget_locals(frame: FrameType) -> None:
+    """Before Python 3.13 a function's `f_locals` is a copy, which would keep them all alive."""
+    copied, code = frame.f_locals, frame.f_code
+    is_ours_alone = type(copied) is dict and sys.getrefcount(copied) <= 3
+    if code.co_flags & CO_OPTIMIZED and is_ours_alone:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            copied.pop(name, None)

@@ -12,28 +12,35 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.budget import ACTIVATIONS, GRADIENTS, PARAMETERS
 from smdebug_lite.capture.flight.flight import Flight
 from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.vitals import StepVitals
-from smdebug_lite.pytorch import sharding
+from smdebug_lite.pytorch import device, sharding
+from smdebug_lite.pytorch.device import Late, Stopwatch
 from smdebug_lite.pytorch.internals import backward_id
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
 from smdebug_lite.pytorch.watching.anomalies import Anomalies
 from smdebug_lite.pytorch.watching.clock import PhaseClock
 from smdebug_lite.pytorch.watching.inventory import Holder, Inventory
+from smdebug_lite.pytorch.watching.kept import KeptCall
 from smdebug_lite.pytorch.watching.own_gradient import OwnGradient
 from smdebug_lite.pytorch.watching.probes import GradientNorms, UpdateProbe, is_measurable
-from smdebug_lite.pytorch.watching.readings import Late, Reader, is_ready, value_of
+from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
 from smdebug_lite.pytorch.watching.record import StepRecord
 
-_MAX_LATE_STEPS = 8
+_MAX_LATE_STEPS = 64
 _MAX_LATE_EVALUATIONS = 1000
 _MAX_LOSSES = 1024
 _MAX_TURNS = 4
+# At the end, for a device to come to the last readings. Behind a hung collective it never does.
+_CLOSING_SECONDS = 1.5
+# Rough costs for each parameter, by which a probe's first run is held back in a huge model.
+_GUESSES = {GRADIENTS: 2e-6, PARAMETERS: 25e-6, ACTIVATIONS: 10e-6}
 
 
 class Measuring:
@@ -53,47 +60,62 @@ class Measuring:
         self._flight, self._budget, self._clock, self._models = flight, flight.budget, clock, models
         self._reader = Reader()
         self._activations = ActivationProbe(models, self._reader, faults)
-        self.anomalies = Anomalies(flight, models, self.inventory, self._activations, open_step)
+        self.anomalies = Anomalies(
+            flight, clock, models, self.inventory, self._activations, open_step
+        )
         self._own: OwnGradient | None = None
         if flight.has_peers:
             self._own = OwnGradient(self.inventory, self._reader, self._on_own_sum, faults)
         self._late: deque[StepRecord] = deque()
         self._evaluations: deque[tuple[int, int, Any]] = deque()
-        self._probing_seconds = 0.0
+        self._timed: deque[tuple[str, Stopwatch]] = deque()
+        self._probing = self._updating = Stopwatch(None)
+        self._hooking_seconds = 0.0
+        self._accelerators: list[torch.device] = []
+        self._allowance = self._look_again_at = 0
         self._passes_expected = 1
         self._examined = False  # The anomalies have seen all that the latest pass gave.
         self._scale: Tensor | None = None
         # For each optimizer, the place of a small parameter that gets gradients.
         self._witnesses: dict[int, int] = {}
         self._turns = 1
-        self._update_seconds = 0.0
 
     def begin(self, at: StepId, time_us: int, see_activations: bool) -> StepRecord:
         """A training step begins."""
         step = self._reader.step = self._flight.step = at.mode_step
+        start = perf_counter()
         if self._budget.due(PARAMETERS, step):
             self._models.look_for_changes()
         if changed := self.inventory.update():
             self._witnesses.clear()
-        if changed or not step % 64:
-            devices = (p.device for p in self.inventory.parameters()[:1])
-            self._clock.device = next((device for device in devices if device.type == "cuda"), None)
+            for probe, seconds in _GUESSES.items():
+                self._budget.expect(probe, seconds * len(self.inventory.layout.layers))
+            if self._flight.steps_seen:
+                self._budget.charge(perf_counter() - start)
+        if changed or self._flight.steps_seen >= self._look_again_at:
+            self._look_at_devices()
         record = self.record = StepRecord(at, time_us, self.inventory.layout)
         self._flight.batch_shapes = record.kept.shapes
         if see_activations and self._budget.due(ACTIVATIONS, step, self._turns):
-            start = perf_counter()
-            self._activations.begin()
-            self.probing, self._probing_seconds = True, perf_counter() - start
+            self._probing = Stopwatch(self._clock.device)
+            with self._probing:
+                self._activations.begin(self._probing)
+            self.probing, self._hooking_seconds = True, self._probing.host_seconds
         return record
+
+    def keep_call(self, record: StepRecord, name: str, module: Any, args: Any, kwargs: Any) -> None:
+        """A model is about to run. `module` is a weak reference to it."""
+        call = KeptCall(name, module, args, kwargs, self._accelerators)
+        record.kept.add(call, int(memory.BATCH_PART * self._allowance))
 
     def stop_probing(self) -> None:
         """The step's first call has returned. Call it while `probing`."""
         if self.record:
-            start, inside = perf_counter(), self._activations.seconds
-            self.record.activations = self._activations.end()
-            self._budget.spent(ACTIVATIONS, self._probing_seconds + inside + perf_counter() - start)
+            self._clock.charge_recorder(self._probing.host_seconds - self._hooking_seconds)
+            with self._probing:
+                self.record.activations = self._activations.end()
+            self._spent(ACTIVATIONS, self._probing)
             self.probing = False
-            self._clock.charge_recorder(inside)
 
     def backward_begins(
         self, record: StepRecord, loss: Tensor | None, scale: Tensor | None, afresh: bool
@@ -174,11 +196,11 @@ class Measuring:
             self.anomalies.examine(record)
         self.anomalies.look_for_spike(record, before_update=True)
         if sampled:
-            start = perf_counter()
-            record.update = UpdateProbe(
-                self.inventory.parameters(), self._reader, self.inventory.layout
-            )
-            self._update_seconds = perf_counter() - start
+            self._updating, inventory = Stopwatch(self._clock.device), self.inventory
+            room = int(memory.SAMPLES_PART * self._allowance)
+            with self._updating:
+                parameters = inventory.parameters()
+                record.update = UpdateProbe(parameters, self._reader, inventory.layout, room)
 
     def update_ended(self, record: StepRecord) -> None:
         """The step's time ends here, unless another optimizer follows."""
@@ -186,8 +208,9 @@ class Measuring:
             record.times = self._clock.take()
         else:
             record.times.add(self._clock.take())
-        device = self._clock.device
-        on_device = math.nan if device is None else _allocated(device)
+        record.kept.shrink(memory.EARLIER_BATCH_PART * self._allowance)
+        where = self._clock.device
+        on_device = math.nan if where is None else device.bytes_in_use(where)
         record.memory = self._flight.memory_bytes(), on_device
 
     def end(self) -> None:
@@ -196,10 +219,10 @@ class Measuring:
         if record is not None:
             self._late.append(record)  # First, since Ctrl-C may land in what follows.
             if record.update:
-                start = perf_counter()
                 if record.layout is self.inventory.layout:
-                    record.update.after_update(self.inventory.parameters())
-                self._budget.spent(PARAMETERS, self._update_seconds + perf_counter() - start)
+                    with self._updating:
+                        record.update.after_update(self.inventory.parameters())
+                self._spent(PARAMETERS, self._updating)
             self.anomalies.step_ended(record)
         self.write(wait=False)
 
@@ -224,13 +247,42 @@ class Measuring:
         while evaluations and (wait or is_ready(evaluations[0][2])):
             global_step, step, loss = evaluations.popleft()
             self._flight.add_evaluation(global_step, step, value_of(loss))
+        while self._timed and self._timed[0][1].is_ready():
+            probe, stopwatch = self._timed.popleft()
+            self._budget.spent(probe, stopwatch.seconds())
+
+    def finish(self) -> None:
+        """The job is over. Look at its last step, and write all that there is."""
+        where = self._clock.device
+        if where is None or device.catches_up(where, _CLOSING_SECONDS):
+            self.anomalies.examine_unfinished(self.record)
+        else:
+            for record in self._late:
+                record.forget_what_is_late()
+            self._evaluations = deque(row for row in self._evaluations if is_ready(row[2]))
+        self.write(wait=True)
 
     def remove(self) -> None:
         """Take any hooks off."""
         self.probing = False
-        self._activations.end()
+        self._activations.abandon()
         if self._own:
             self._own.remove()
+
+    def _look_at_devices(self) -> None:
+        """Often at first, while the job's peak of memory grows."""
+        seen = self._flight.steps_seen
+        self._look_again_at = seen + min(seen + 1, 64)
+        self._accelerators = self.inventory.accelerators()
+        known = [*self._accelerators, torch.device("cpu")][0]
+        self._clock.device = known if known.type in device.drivers else None
+        self._allowance = device.memory_allowance(self._clock.device)
+
+    def _spent(self, probe: str, stopwatch: Stopwatch) -> None:
+        if self._clock.device is None:
+            self._budget.spent(probe, stopwatch.seconds())
+        else:
+            self._timed.append((probe, stopwatch))
 
     def _on_own_sum(self, place: int, reading: Any) -> None:
         if (record := self.record) and len(record.own_sums) < _MAX_LOSSES:
@@ -247,10 +299,11 @@ class Measuring:
         return math.nan if None in rates else max(rates)
 
     def _measure_gradients(self, record: StepRecord, scale: Any) -> None:
-        start = perf_counter()
-        parameters, parts = self.inventory.parameters(), self.inventory.layout.parts
-        record.norms = GradientNorms.measure(parameters, scale, self._reader, parts)
-        self._budget.spent(GRADIENTS, perf_counter() - start)
+        stopwatch = Stopwatch(self._clock.device)
+        with stopwatch:
+            parameters, parts = self.inventory.parameters(), self.inventory.layout.parts
+            record.norms = GradientNorms.measure(parameters, scale, self._reader, parts)
+        self._spent(GRADIENTS, stopwatch)
 
     def _choose_witness(self, number: int, holder: Holder) -> None:
         gradients = ((place, self.inventory.gradient(place)) for place in sorted(holder.places))
@@ -285,9 +338,3 @@ class Measuring:
         self.anomalies.step_read(record, loss, norm, skipped)
         flight.add_step(at, time_us, vitals, self.inventory.step_layout)
         record.times = None
-
-
-def _allocated(device: torch.device) -> int:
-    """As `memory_allocated`, which flattens and sorts every statistic of the allocator."""
-    statistics = torch.cuda.memory_stats_as_nested_dict(device)
-    return statistics.get("allocated_bytes", {}).get("all", {}).get("current", 0)

@@ -6,6 +6,7 @@ and other gradients narrows it down. A layer whose weights were spoiled earlier 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,9 +20,17 @@ from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.inventory import Inventory
 from smdebug_lite.pytorch.watching.kept import KeptCall
 from smdebug_lite.pytorch.watching.probes import is_measurable
-from smdebug_lite.pytorch.watching.provenance import BATCH, STATE, Cause, MayCommunicate, kind_of
+from smdebug_lite.pytorch.watching.provenance import (
+    BATCH,
+    STATE,
+    Cause,
+    MayCommunicate,
+    Refused,
+    bad_rows,
+    kind_of,
+)
 from smdebug_lite.pytorch.watching.record import StepRecord
-from smdebug_lite.pytorch.watching.replay import ModuleCall, replay, why_unsafe
+from smdebug_lite.pytorch.watching.replay import Limits, ModuleCall, replay, why_unsafe
 
 INPUT_BATCH, LOSS_FUNCTION = "input batch", "loss function"
 # In the evidence of a job of several ranks: whether it was bad here before any exchange, or None.
@@ -31,7 +40,7 @@ _MAX_REPLAYS = 16
 _NAMES_LISTED = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class Origin:
     """An incident, with groups of tensors to save. A group's flag says that it is user's data."""
 
@@ -50,7 +59,9 @@ class Investigation:
         models: Models,
         order: list[str],
         has_peers: bool,
+        limits: Limits,
     ) -> None:
+        self._limits = limits
         self._has_peers, self._met_collective = has_peers, False
         self._record, self._earlier = record, earlier
         self._inventory, self._models, self._order = inventory, models, order
@@ -63,7 +74,8 @@ class Investigation:
             map(sharding.local, self._inventory.parameters()),
         )
         measurable = ((n, p) for n, p in zip(names, parameters, strict=True) if is_measurable(p))
-        spoiled = [name for name, parameter in measurable if kind_of(parameter.detach())]
+        in_time = itertools.takewhile(lambda _: not self._limits.is_out_of_time(), measurable)
+        spoiled = [name for name, parameter in in_time if kind_of(parameter.detach())]
         if not spoiled:
             return None
         evidence = {"parameters": spoiled[:_NAMES_LISTED], "parameter_count": len(spoiled)}
@@ -163,10 +175,10 @@ class Investigation:
         for call in calls:
             try:
                 unsafe = why_unsafe(call)
-                outcome = None if unsafe else replay(call, backward)
-            except MayCommunicate as operation:
-                unsafe, outcome = f"it calls {operation}, which may involve other ranks", None
-                self._met_collective = True
+                outcome = None if unsafe else replay(call, backward, self._limits)
+            except Refused as why:
+                unsafe, outcome = str(why), None
+                self._met_collective |= isinstance(why, MayCommunicate)
             except Exception as error:  # Out of memory, for one.
                 unsafe, outcome = f"that raised {type(error).__name__}", None
             self._not_replayed = unsafe or self._not_replayed
@@ -193,7 +205,8 @@ class Investigation:
         here = None if cause.source == STATE else True  # DDP hands buffers from rank to rank.
         origin = self._origin(self._record, phase, where, message, evidence, here)
         if place:
-            inputs = {f"origin/input_{n}": tensor for n, tensor in enumerate(place.inputs)}
+            given = enumerate(place.inputs.get())
+            inputs = {f"origin/input_{n}": tensor for n, tensor in given if tensor is not None}
             state = {f"origin/{key}": value for key, value in _state_of(place).items()}
             origin.groups += [
                 (inputs, True),
@@ -206,7 +219,7 @@ class Investigation:
         message = f"The batch holds {kind}, in {name}."
         evidence: dict[str, Any] = {"tensor": name, "value": kind}
         if (tensor := batch.get(f"batch/{name}")) is not None and tensor.ndim:
-            rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+            rows = bad_rows(tensor)
             message = f"The batch holds {kind}, in row {rows[0]} of {name}." if rows else message
             evidence["rows"] = rows[:_NAMES_LISTED]
         origin = self._origin(self._record, "batch", INPUT_BATCH, message, evidence, True)

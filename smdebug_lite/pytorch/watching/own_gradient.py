@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from torch.utils.hooks import unserializable_hook
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.pytorch import sharding
+from smdebug_lite.pytorch import device, sharding
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import unobserved
 from smdebug_lite.pytorch.watching.inventory import Inventory
@@ -69,6 +69,8 @@ class OwnGradient:
         self._hooked, self._handle = lambda: None, None
 
     def _looked(self, gradient: Tensor) -> None:
+        if device.is_capturing():
+            return
         if type(gradient) is not Tensor and not is_measurable(gradient := sharding.local(gradient)):
             return
         if self._reader.is_prompt(gradient) and cmath.isfinite(gradient.sum().item()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,11 @@ from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
 
 # An update's size is taken from at most this many evenly spread elements of each parameter.
 SAMPLE_SIZE = 1 << 13
+_LEAST_SAMPLE_SIZE = 16
+# Where measuring a tensor needs a copy, that is made of so many elements at a time.
+PIECE_ELEMENTS = 1 << 18
 
 _LARGE = 1 << 16
-_CHUNK = 1 << 18
 _HALVES = (torch.float16, torch.bfloat16)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _PRIME = (1 << 24) - 3  # The vitals are float32, which holds every whole number below it.
@@ -33,6 +35,17 @@ def is_measurable(tensor: Tensor) -> bool:
     """False for a tensor that is sharded or has no values yet."""
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return plain and not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+
+
+def pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that make up a dense tensor, split along its first dimensions."""
+    if tensor.numel() <= PIECE_ELEMENTS:
+        yield tensor
+    elif (rows := PIECE_ELEMENTS // tensor[0].numel()) > 0:
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from pieces(row)
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
@@ -53,7 +66,7 @@ def _norm(tensor: Tensor) -> Tensor:
         tensor = tensor.to_sparse().coalesce().values()
     if tensor.is_cpu and tensor.numel() > _LARGE and tensor.is_floating_point():
         # On a CPU, `norm` is slower than this, and loses digits on a large tensor.
-        chunks = (chunk.float() for chunk in tensor.reshape(-1).split(_CHUNK))
+        chunks = (piece.reshape(-1).float() for piece in pieces(tensor))
         return torch.stack([torch.dot(chunk, chunk) for chunk in chunks]).sum().sqrt()
     if tensor.dtype in _HALVES:
         return torch.linalg.vector_norm(tensor, dtype=torch.float32)
@@ -112,9 +125,12 @@ class GradientNorms:
 
 
 class UpdateProbe:
-    """The weights' norms before an update, and the size of that update."""
+    """The weights' norms before an update, and the size of that update.
 
-    def __init__(self, parameters: list[Tensor], reader: Reader, layout: Layout) -> None:
+    The samples of the weights that it keeps meanwhile take about `room` bytes at most.
+    """
+
+    def __init__(self, parameters: list[Tensor], reader: Reader, layout: Layout, room: int) -> None:
         self._reader, self._layout = reader, layout
         self._trainable = [parameter.requires_grad for parameter in parameters]
         own = list(map(sharding.local, parameters))
@@ -127,7 +143,10 @@ class UpdateProbe:
             self._empty = [n for n, p in enumerate(own) if layout.shards[n] and not p.numel()]
         self._sums: Any = []
         self._no_replicas: list[int] = []
-        self._shares = [1 / _stride(weight) for weight in weights]
+        self._size = SAMPLE_SIZE
+        while self._size > _LEAST_SAMPLE_SIZE and _sampled_bytes(layout, self._size) > room:
+            self._size //= 2
+        self._shares = [1 / _stride(weight, self._size) for weight in weights]
         self._weights: Any = []
         self._updates: Any = []
         self._sampled_gradients: Any = []
@@ -135,7 +154,7 @@ class UpdateProbe:
         if weights:
             with unobserved():
                 self._weights = reader.read(norms(weights))
-                self._before = [_sample(weight).clone() for weight in weights]
+                self._before = [_sample(weight, self._size).clone() for weight in weights]
                 self._sampled_gradients = self._read_sampled_gradients(parameters)
                 if FINGERPRINT in layout.columns:
                     sums = [_bit_sum(weight).to(weights[0].device) for weight in weights]
@@ -149,7 +168,7 @@ class UpdateProbe:
         if before:
             own = [sharding.local(parameters[place]) for place in self._places]
             with unobserved():
-                after = [_sample(weight.detach()) for weight in own]
+                after = [_sample(weight.detach(), self._size) for weight in own]
                 if all(a.shape == b.shape for a, b in zip(after, before, strict=True)):
                     after = [a.to(b) for a, b in zip(after, before, strict=True)]
                     torch._foreach_sub_(before, after)
@@ -199,22 +218,28 @@ class UpdateProbe:
             elif gradient.is_sparse:
                 samples.append(weight.new_zeros(1))
             else:
-                samples.append(_sample(gradient.detach()))
+                samples.append(_sample(gradient.detach(), self._size))
         return self._reader.read(norms(samples))
 
 
-def _stride(tensor: Tensor) -> int:
-    stride = -(-tensor.numel() // SAMPLE_SIZE)
+def _sampled_bytes(layout: Layout, size: int) -> int:
+    return 4 * int(np.minimum(layout.sizes, size).sum())
+
+
+def _stride(tensor: Tensor, size: int) -> int:
+    stride = -(-tensor.numel() // size)
     while math.gcd(stride, tensor.shape[-1] if tensor.ndim else 1) > 1:  # Reach every column.
         stride += 1
     return stride
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    if tensor.numel() <= SAMPLE_SIZE:
+def _sample(tensor: Tensor, size: int) -> Tensor:
+    if tensor.numel() <= size:
         return tensor
-    sample = tensor.reshape(-1)[:: _stride(tensor)]
-    return sample if tensor.is_contiguous() else sample.clone()  # Lets go of the whole copy.
+    if tensor.is_contiguous():
+        return tensor.view(-1)[:: _stride(tensor, size)]
+    places = torch.arange(0, tensor.numel(), _stride(tensor, size), device=tensor.device)
+    return tensor.take(places)  # `reshape` would copy all of it.
 
 
 def _part_factors(tensors: list[Tensor], parts: int) -> list[float]:

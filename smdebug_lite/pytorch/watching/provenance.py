@@ -7,7 +7,7 @@ operation turns it into NaN. A value that never reaches the result is never blam
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.activations import tensors_in
+from smdebug_lite.pytorch.watching.probes import PIECE_ELEMENTS, pieces
 
 BATCH, STATE, OPERATION = "batch", "state", "operation"
 
@@ -53,25 +54,62 @@ def kind_of(tensor: Tensor) -> str | None:
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_nested:
         return None
     values = tensor if tensor.layout is torch.strided else tensor.to_sparse().coalesce().values()
-    if values.isfinite().all():
+    if not values.numel():
         return None
-    if values.isnan().any():
-        return "NaN"
-    return "inf" if values.is_complex() or values.isposinf().any() else "-inf"
+    if values.is_complex():
+        kind = kind_of(torch.view_as_real(values.conj() if values.is_conj() else values))
+        return kind and kind.lstrip("-")
+    if values.itemsize == 1:  # float8 has no reductions.
+        kinds = {kind_of(piece.float()) for piece in pieces(values)}
+        return next((kind for kind in ("NaN", "inf", "-inf") if kind in kinds), None)
+    # Reductions allocate nothing, where `isfinite` takes 1.75 times the tensor's size.
+    if math.isfinite(values.sum().item()):
+        return None
+    if not (highest := values.amax().item()) < math.inf:
+        return "inf" if highest == math.inf else "NaN"
+    return "-inf" if values.amin().item() == -math.inf else None
 
 
-class MayCommunicate(BaseException):
+def bad_rows(tensor: Tensor) -> list[int]:
+    """The rows of a dense tensor that are not all finite."""
+    if tensor.layout is not torch.strided or not tensor.ndim or tensor.is_nested:
+        return []
+    return [row for row, part in enumerate(_bad_row_flags(tensor)) if part]
+
+
+def _bad_row_flags(tensor: Tensor) -> Iterator[bool]:
+    if tensor[0].numel() > PIECE_ELEMENTS:
+        yield from (kind_of(row) is not None for row in tensor)
+        return
+    for rows in pieces(tensor):
+        yield from (~rows.isfinite()).reshape(len(rows), -1).any(1).tolist()
+
+
+class Refused(BaseException):
+    """Ends a replay, past any `except` in the model. Its text completes "because ..."."""
+
+
+class MayCommunicate(Refused):
     """Raised in place of an operation that other ranks might have to take part in."""
 
 
 class Provenance(TorchDispatchMode):
-    """While active, notes a cause for every tensor that is not finite."""
+    """While active, notes a cause for every tensor that is not finite.
 
-    def __init__(self, locate: Callable[[], Any]) -> None:
+    `check_budget` is called before each operation, and may raise `Refused`.
+    """
+
+    def __init__(self, locate: Callable[[bool], Any], check_budget: Callable[[], None]) -> None:
         super().__init__()
-        self.locate = locate
+        self.locate, self._check_budget = locate, check_budget
+        self._jobs_own: set[object] = set()
         self._has_peers = has_peers()
         self._causes: dict[object, Cause] = {}
+
+    def protect(self, tensor: Tensor) -> None:
+        """This memory is the job's: refuse any operation that would write to it."""
+        if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.numel():
+            self._jobs_own.add(_key(tensor))
 
     def give(self, tensor: Tensor, source: str, name: str) -> None:
         """Note a tensor that comes from outside. Infinities in a buffer and -inf may be a mask."""
@@ -83,15 +121,18 @@ class Provenance(TorchDispatchMode):
         """Why a tensor is not finite; None if it is."""
         if (kind := kind_of(tensor)) is None:
             return None
-        constant = Cause(STATE, "a constant", kind.lstrip("-"), kind != "NaN", self.locate())
+        constant = Cause(STATE, "a constant", kind.lstrip("-"), kind != "NaN", self.locate(False))
         return self._causes.get(_key(tensor), constant)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._has_peers and func.namespace not in _LOCAL_NAMESPACES:
-            raise MayCommunicate(func.name())
+            raise MayCommunicate(f"it calls {func.name()}, which may involve other ranks")
         if func.is_view:
             return func(*args, **kwargs)
+        self._check_budget()
+        if func._schema.is_mutable and not self._jobs_own.isdisjoint(_written(func, args, kwargs)):
+            raise Refused(f"`{func.overloadpacket.__name__}` would change the job's own tensors")
         inputs = tensors_in((args, kwargs))
         causes = [cause for cause in map(self.cause_of, inputs) if cause]  # It may work in place.
         result = func(*args, **kwargs)
@@ -115,11 +156,19 @@ class Provenance(TorchDispatchMode):
         given = next((cause for cause in causes if cause.source == BATCH), None)
         if given and not any(word in name for word in ("softmax", "attention")):
             return Cause(BATCH, given.name, given.kind)
-        sizes = (t.nan_to_num(0, 0, 0).abs().max().item() for t in inputs if _is_dense_float(t))
+        parts = (piece for t in inputs if _is_dense_float(t) for piece in pieces(t))
+        sizes = (piece.nan_to_num(0, 0, 0).abs_().max().item() for piece in parts)
         largest = None if asked else max(sizes, default=None)
         if (node := torch._C._current_autograd_node()) is not None:
             name, largest = node.name(), None
-        return Cause(OPERATION, name, kind.lstrip("-"), asked, self.locate(), largest)
+        return Cause(OPERATION, name, kind.lstrip("-"), asked, self.locate(not asked), largest)
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[object]:
+    for place, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            given = args[place] if place < len(args) else kwargs.get(argument.name)
+            yield from map(_key, tensors_in(given))
 
 
 def _is_dense_float(tensor: Tensor) -> bool:

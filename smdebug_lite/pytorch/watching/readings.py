@@ -5,40 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from smdebug_lite.core import environment
-
-# How many steps a reading takes to arrive when lateness is forced.
-_FORCED_STEPS = 2
-
-
-class Late:
-    """A value on its way from a device. `get` waits for that value alone."""
-
-    __slots__ = ("_event", "_reader", "_step", "_tensor")
-
-    def __init__(self, tensor: Tensor, reader: Reader) -> None:
-        self._reader, self._step, self._event = reader, reader.step, None
-        if tensor.is_cuda:
-            self._tensor = tensor.to("cpu", non_blocking=True)  # Into pinned memory.
-            self._event = torch.cuda.Event()
-            self._event.record(torch.cuda.current_stream(tensor.device))
-        else:
-            self._tensor = tensor.clone()
-
-    def is_ready(self) -> bool:
-        """Whether `get` would return at once."""
-        if self._event is not None:
-            return self._event.query()
-        return self._reader.step >= self._step + _FORCED_STEPS
-
-    def get(self) -> Any:
-        """The value, as a number or a list."""
-        if self._event is not None:
-            self._event.synchronize()
-        return self._tensor.tolist()
+from smdebug_lite.pytorch.device import Late, drivers
 
 
 class Reader:
@@ -47,7 +17,7 @@ class Reader:
     def __init__(self) -> None:
         self.step = 0
         self.ever_late = False  # Until it is, every reading is a plain value.
-        self.forced = bool(os.environ.get(environment.LATE_READS))
+        self.forced = bool(os.environ.get(environment.LATE_READS)) or "cpu" in drivers
 
     def is_prompt(self, tensor: Tensor) -> bool:
         """Whether its value can be had at once."""

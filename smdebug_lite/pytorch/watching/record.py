@@ -70,3 +70,14 @@ class StepRecord:
         parts = (part.is_ready() for part in (self.times, self.update, self.activations) if part)
         readings = (*self.losses, *self.stale.values(), self.skipped, self.learning_rate)
         return self.has_norms_now() and all(map(is_ready, readings)) and all(parts)
+
+    def forget_what_is_late(self) -> None:
+        """The device hangs. Keep what has arrived."""
+        self.losses = self.losses if all(map(is_ready, self.losses)) else []
+        self.norms = self.norms if self.has_norms_now() else None
+        self.skipped = self.skipped if is_ready(self.skipped) else False
+        self.learning_rate = self.learning_rate if is_ready(self.learning_rate) else math.nan
+        self.stale = {number: seen for number, seen in self.stale.items() if is_ready(seen)}
+        self.update = self.activations = None
+        if self.times:
+            self.times.events = []  # The host's clock has them too.

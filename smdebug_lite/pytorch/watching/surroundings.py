@@ -1,37 +1,22 @@
-"""What else in the process bears on a step: other models, data loaders and the loss scaler."""
+"""What else in the process bears on a step: a model's parts, data loaders and the loss scaler."""
 
 from __future__ import annotations
 
-import gc
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
+from torch.jit import ScriptModule
 from torch.utils.data import dataloader
 
+from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import Patch
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.watching.clock import PhaseClock
-
-
-def outermost_modules() -> list[nn.Module]:
-    """Every module with parameters that is no part of another. Searches the heap."""
-    modules = [obj for obj in gc.get_objects() if issubclass(type(obj), nn.Module)]
-    modules = [m for m in modules if "_modules" in vars(m) and not compiled.is_wrapper(m)]
-    inner = {id(compiled.unwrap(child)) for module in modules for child in module.children()}
-    return [m for m in modules if id(m) not in inner and next(m.parameters(), None) is not None]
-
-
-def models_updated_by(parameters: Iterable[Tensor]) -> list[nn.Module]:
-    """The outermost modules that hold any of these parameters, without DDP's wrapper."""
-    wanted = set(map(id, parameters))
-    models = (m for m in outermost_modules() if any(id(p) in wanted for p in m.parameters()))
-    parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    return [model.module if isinstance(model, parallel) else model for model in models]
 
 
 def callable_children(module: nn.Module) -> Iterator[nn.Module]:
@@ -40,7 +25,8 @@ def callable_children(module: nn.Module) -> Iterator[nn.Module]:
         # A metric's value is no loss, and a replay would add to its state.
         if any(base.__module__.startswith("torchmetrics.") for base in type(child).__mro__):
             continue
-        if type(child).forward is nn.Module.forward:
+        scripted = isinstance(child, ScriptModule)  # Its class has no `forward` to look at.
+        if not scripted and type(child).forward is nn.Module.forward:
             yield from callable_children(child)
         else:
             yield child
@@ -49,7 +35,8 @@ def callable_children(module: nn.Module) -> Iterator[nn.Module]:
 class LoaderTimer:
     """Tells the clock how long the training thread waits for any DataLoader."""
 
-    def __init__(self, clock: PhaseClock) -> None:
+    def __init__(self, clock: PhaseClock, faults: Faults) -> None:
+        self._attempt = faults.attempt
         self.thread = threading.get_ident()
         self._clock: PhaseClock | None = clock
         self._patch = Patch(dataloader._BaseDataLoaderIter, "__next__", self._timed)
@@ -65,12 +52,13 @@ class LoaderTimer:
             clock = None if is_compiling() else self._clock
             if clock is None or threading.get_ident() != self.thread:
                 return fetch(iterator)
-            self._clock, began = None, clock.loader_begins()  # A loader may draw on another.
+            self._clock, began = None, self._attempt(clock.loader_begins)  # Loaders may nest.
             try:
                 return fetch(iterator)
             finally:
                 self._clock = clock
-                clock.loader_ends(*began)
+                if began:
+                    self._attempt(clock.loader_ends, *began)
 
         return timed
 
@@ -78,7 +66,8 @@ class LoaderTimer:
 class ScaledLoss:
     """Remembers the loss that GradScaler was last given, whose scaled form may overflow."""
 
-    def __init__(self) -> None:
+    def __init__(self, faults: Faults) -> None:
+        self._note = contained(self._remember, faults)
         self._last: tuple[Tensor | None, Tensor | None] = None, None
         self._patch = Patch(GradScaler, "scale", self._noting)
 
@@ -95,9 +84,12 @@ class ScaledLoss:
         @wraps(scale)
         def noting(scaler: GradScaler, outputs: Any) -> Any:
             scaled = scale(scaler, outputs)
-            if not is_compiling() and scaler.is_enabled():
-                is_loss = isinstance(outputs, Tensor) and outputs.numel() == 1
-                self._last = scaler._scale, outputs.detach().reshape(()) if is_loss else None
+            self._note(scaler, outputs)
             return scaled
 
         return noting
+
+    def _remember(self, scaler: GradScaler, outputs: Any) -> None:
+        if scaler.is_enabled():
+            is_loss = isinstance(outputs, Tensor) and outputs.numel() == 1
+            self._last = scaler._scale, outputs.detach().reshape(()) if is_loss else None

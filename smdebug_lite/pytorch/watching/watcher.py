@@ -8,18 +8,20 @@ unless a loss is computed from them in evaluation mode, which makes an EVAL step
 from __future__ import annotations
 
 import threading
+from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, cuda, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smdebug_lite.capture.closing import despite_ctrl_c
 from smdebug_lite.capture.flight.watching import Watching
+from smdebug_lite.core.faults import guarded
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.pytorch import compiled
-from smdebug_lite.pytorch.attach import contained
+from smdebug_lite.pytorch import compiled, device
+from smdebug_lite.pytorch.attach import Lifted, contained
 from smdebug_lite.pytorch.backward import BackwardWatch
 from smdebug_lite.pytorch.collection import Collection
 from smdebug_lite.pytorch.hook import Hook
@@ -40,12 +42,15 @@ _PASSES_WITHOUT_UPDATE = 1000
 class Watcher(Watching, Hook):
     """A Hook that also records vitals and looks into anomalies. See `smdebug_lite.watch`."""
 
+    _search = "if quick"
     _no_step_advice = (
         "A step is an update by a torch.optim optimizer, outside any compiled function. For any "
         "other kind, call hook.mark_step() where each step begins."
     )
 
+    @guarded
     def register_module(self, module: nn.Module) -> None:
+        start, is_first = perf_counter(), not self._parts
         # Within DDP's wrapper no collective is called, so a step can be run again there.
         super().register_module(
             compiled.replica(module) if isinstance(module, nn.Module) else module
@@ -54,14 +59,18 @@ class Watcher(Watching, Hook):
             self._set_up()
         if self._parts:
             self._entries.add(self._calls, self._models)
+        if not is_first:
+            self._charge(perf_counter() - start)
 
     register_hook = register_module
 
+    @guarded
     def set_mode(self, mode: ModeKeys) -> None:
         """Watching finds the mode by itself. In EVAL or PREDICT, each call is a step."""
         super().set_mode(mode)
         self._told = self.mode
 
+    @guarded
     def mark_step(self) -> None:
         if torch.compiler.is_compiling() or not self._parts:
             super().mark_step()
@@ -74,6 +83,7 @@ class Watcher(Watching, Hook):
         self._told = ModeKeys.GLOBAL
         self._marked = self._afresh = self._updating = False
         self._open_call: tuple[Entry, bool] | None = None
+        self._lifted: list[Lifted] = []
         super()._start(resume, max_buffer_bytes)
         self._pace.marked, self._phases = True, None
 
@@ -86,8 +96,8 @@ class Watcher(Watching, Hook):
         )
         self._anomalies = self._measuring.anomalies
         self._entries = Entries(self._enter, self._leave, faults)
-        self._evaluation = LossListener(contained(self._on_evaluation_loss, faults))
-        self._scaled, self._loader = ScaledLoss(), LoaderTimer(self._clock)
+        self._evaluation = LossListener(contained(self._on_evaluation_loss, faults), faults)
+        self._scaled, self._loader = ScaledLoss(faults), LoaderTimer(self._clock, faults)
         backward = BackwardWatch(self._backward_begins, self._backward_ended, faults)
         backward.switch(True)
         self._updates.watch_scaler(self, True)
@@ -110,8 +120,7 @@ class Watcher(Watching, Hook):
             self._measuring.update_ended(record)
         if record and record.times is not None:
             self._measuring.end()
-        self._anomalies.examine_unfinished(self._measuring.record)
-        self._measuring.write(wait=True)
+        self._measuring.finish()
 
     def _hand_over_owed(self) -> None:
         super()._hand_over_owed()
@@ -126,8 +135,31 @@ class Watcher(Watching, Hook):
             self._updates.watch_scaler(self, False)
             while self._parts:
                 self._parts.pop().remove()
-            del self._measuring, self._anomalies  # With the batches that they keep.
+            self._anomalies.let_go()
+            del self._measuring, self._anomalies
         super()._take_off()
+
+    def _can_afford_model(self) -> bool:
+        """Whether to look for a further model. A script may make one for every few steps."""
+        if not self._flight or self._flight.budget.can_afford():
+            return True
+        self._faults.notice(
+            "many models",
+            "The script makes more models than overhead_budget can pay for. Some of them get no "
+            "vitals.",
+        )
+        return False
+
+    def _charge(self, seconds: float) -> None:
+        """Pay for work on a further model, which no phase of the job must be blamed for."""
+        if self._flight and self._parts:
+            self._flight.budget.charge(seconds)
+            self._clock.set_aside(seconds)
+
+    def _on_model_change(self, parent: nn.Module, name: str, child: Any) -> None:
+        super()._on_model_change(parent, name, child)
+        if self._parts and isinstance(parent, nn.DataParallel):
+            self._entries.adopt_parallel(parent, child)
 
     # Steps.
 
@@ -135,7 +167,7 @@ class Watcher(Watching, Hook):
         """False for a replay's events, and while a CUDA graph is captured: we would break it."""
         if not self._parts or self._anomalies.busy:
             return False
-        return not (cuda._initialized and cuda.is_current_stream_capturing())
+        return not device.is_capturing()
 
     def _training_step(self, see_activations: bool = False) -> StepRecord:
         """The open step, or a new one if the last has had its update."""
@@ -195,6 +227,12 @@ class Watcher(Watching, Hook):
         trains = torch.is_grad_enabled() or in_reentrant_checkpoint()
         if not trains and threading.get_ident() != self._loader.thread:
             return  # A thread that serves or acts alongside training.
+        if not trains and isinstance(layer := entry.module(), nn.TransformerEncoderLayer):
+            # Any hook keeps it off its fused path, which rounds differently.
+            self._lifted.append(Lifted([layer]))
+            return
+        while trains and self._lifted:
+            self._lifted.pop().put_back()
         if self._evaluation.listening:
             self._evaluation.stop()
         self._clock.pause(clock.DATA)
@@ -202,7 +240,7 @@ class Watcher(Watching, Hook):
         saves = False
         if entry.kind != BYSTANDER and trains:
             record = self._training_step(not entry.in_graph)
-            record.kept.add(entry.name, entry.module, args, kwargs, self._clock.device)
+            self._measuring.keep_call(record, entry.name, entry.module, args, kwargs)
             saves = True
         elif entry.kind != BYSTANDER and self._told in (ModeKeys.EVAL, ModeKeys.PREDICT):
             saves = self._may_evaluate()
@@ -248,6 +286,8 @@ class Watcher(Watching, Hook):
         if not self._is_mine():
             return
         self._open_call = None
+        while self._lifted:
+            self._lifted.pop().put_back()
         self._clock.pause()
         record, (scale, unscaled), loss = self._training_step(), self._scaled.take(), None
         if len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1:
@@ -297,6 +337,10 @@ class Watcher(Watching, Hook):
         self._clock.resume(clock.OPTIMIZER)
         if skipped:
             self._update_ended(optimizer, None, None)
+        if stopped := self._own_stop():
+            self._update_ended(optimizer, None, None)
+            self.close()
+            raise stopped
 
     def _step_of_update(self, record: StepRecord | None, optimizer: Optimizer) -> StepRecord | None:
         repeated = record is None or (

@@ -45,8 +45,8 @@ class Hold:
         self._uploader: Any = None
         self._failing = False
         try:
-            with spool.locked():
-                self._enter(resume)
+            spools.expire_batches()
+            self._enter(resume)
         except OSError as error:
             raise SMDebugRuntimeError(
                 f"Cannot use {spool.files.root}, where files wait for their upload ({error}). Name "
@@ -89,34 +89,43 @@ class Hold:
             )
         elif any(spool.batches.walk()) and os.environ.get(environment.LOCAL_RANK, "0") == "0":
             logger.info(
-                "Captured batches were not uploaded: `smdebug-lite sync --batches %s` sends them.",
+                "Captured batches were not uploaded. For %s days, `smdebug-lite sync --batches %s` "
+                "sends them.",
+                spools.BATCH_DAYS,
                 self.address,
             )
 
     def _enter(self, resume: bool) -> None:
         spool = self._spool
-        left_over, shared = spool.run.exists(layout.ATTEMPTS), spool.has(spools.HOLDERS)
-        if not shared:
-            spool.files.remove(spools.WITH_BATCHES)  # An earlier job's leave is not this one's.
+        self._key = ""
         try:
-            spool.create(self.address)
-            self._check(resume and not left_over)
-            self._key = spool.enter(spools.HOLDERS, self._pid)
-            self._start_uploader()
+            with spool.seeding():
+                with spool.locked():
+                    left_over, shared = spool.run.exists(layout.ATTEMPTS), spool.has(spools.HOLDERS)
+                    if not shared:  # An earlier job's leave is not this one's.
+                        spool.files.remove(spools.WITH_BATCHES)
+                    spool.create(self.address)
+                    self._key = spool.enter(spools.HOLDERS, self._pid)
+                self._check(resume and not left_over, shared)
+            with spool.locked():
+                self._start_uploader()
         except BaseException:
-            if not (shared or spool.has(spools.UPLOADER) or any(self._unsent())):
-                spool.tidy_away()
+            with spool.locked():
+                spool.files.remove(self._key)
+                in_use = spool.has(spools.HOLDERS) or spool.has(spools.UPLOADER)
+                if not (in_use or any(self._unsent())):
+                    spool.tidy_away()
             raise
 
     def _unsent(self) -> Iterator[str]:
         """What was written on this host, such as a profiler's output, which has no attempts."""
         return (key for key, _ in self._spool.run.walk() if is_own(self._spool.run, key))
 
-    def _check(self, must_reach: bool) -> None:
+    def _check(self, must_reach: bool, shared: bool) -> None:
         spool, remote = self._spool, S3Store(self.address, patient=False)
         with contextlib.suppress(OSError):
             age = time.time() - spool.files.modified_us(_SEEDED) / 1e6
-            if 0 <= age < _SEEDED_SECONDS and spool.has(spools.HOLDERS):
+            if 0 <= age < _SEEDED_SECONDS and shared:
                 return
         try:
             seed(spool.run, remote)
@@ -177,18 +186,20 @@ def flush(spool: spools.Spool, on_progress: Callable[[int], None], holder: str =
     with spool.locked():
         spool.files.remove(holder)
         spool.files.create(request, b"")
-    sent, quiet_seconds = None, 0.0
+    sent, quiet_seconds, error = -1, 0.0, ""
     while spool.files.exists(request):
         status = read_note(spool.files, spools.STATUS)
-        if status.get("sent_bytes") != sent:
-            sent, quiet_seconds = status.get("sent_bytes"), 0.0
-            on_progress(sent or 0)
-        failed = status.get("error") if (status.get("pass_began") or 0) > asked else None
+        if status.get("sent_bytes", 0) > sent:
+            sent, quiet_seconds = status["sent_bytes"], 0.0
+            on_progress(sent)
+        is_news = (status.get("pass_began") or 0) > asked
+        error = status.get("error") or error
+        failed = is_news and status.get("lasting")  # An outage may pass. A refusal does not.
         if failed or quiet_seconds > PATIENCE_SECONDS or not spool.has(spools.UPLOADER):
             with spool.locked():  # The uploader may be tidying a finished spool away.
                 if spool.files.exists(request):
                     spool.files.remove(request)
-                    return str(failed or status.get("error") or "The upload has stopped moving.")
+                    return str(error or "The upload has stopped moving.")
         time.sleep(0.05)
         quiet_seconds += 0.05
     return ""

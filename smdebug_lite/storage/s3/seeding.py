@@ -39,7 +39,8 @@ def seed(local: LocalStore, remote: S3Store) -> None:
 
 def put_copy(local: LocalStore, key: str, data: bytes) -> None:
     """Write a file that came from S3, and date it so that it is not sent back."""
-    local.append(key + layout.GROWING, (data,), fresh=True)
+    local.remove(key + layout.GROWING)
+    local.create(key + layout.GROWING, data)
     os.utime(local.path(key + layout.GROWING), ns=(0, 0))
     local.publish(key)
 

@@ -7,9 +7,9 @@
                     flush/          a file for each holder that waits until all is sent
                     status.json     how the uploader is getting on
                     with-batches    present if captured batches are to be sent too
-                    batches/        the steps whose batches were not
+                    batches/        the steps whose batches were not, for `BATCH_DAYS`
 
-Processes come and go under one lock, `<spools>/lock`.
+Processes come and go under one lock, `<spools>/lock`, which is never held over a request.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ import os
 import platform
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from smdebug_lite.core import environment
@@ -32,12 +32,14 @@ from smdebug_lite.core.values import to_int
 from smdebug_lite.exceptions import SMDebugNotImplementedError, SMDebugRuntimeError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import process_birth
+from smdebug_lite.storage.places import users_folder
 from smdebug_lite.storage.stop_request import read_note
 from smdebug_lite.storage.store import S3, Buffer, LocalStore
 
 HOLDERS, UPLOADER, FLUSH = "holders", "uploader", "flush"
 ORDER, STATUS, WITH_BATCHES = "order.json", "status.json", "with-batches"
 
+BATCH_DAYS = 7
 DEFAULT_CAP_BYTES = 10 << 30
 # Of the disk's free space, a spool takes this share at most. The rest is for checkpoints.
 FREE_SHARE = 0.25
@@ -120,22 +122,52 @@ class Spool:
             shutil.rmtree(self.files.path(name), ignore_errors=True)
             self.files.remove(name)
 
+    def locked(self) -> AbstractContextManager[None]:
+        """Keeps every other process from entering or deleting a spool."""
+        return _holding(os.path.join(os.path.dirname(self.files.root), "lock"))
+
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps every other process from entering, seeding or deleting a spool."""
-        try:
-            import fcntl
-        except ImportError:
-            raise SMDebugNotImplementedError(
-                "Recording to S3 needs Linux or macOS. Record to a folder, and then run "
-                "`smdebug-lite sync FOLDER s3://bucket/run`."
-            ) from None
-        with open(os.path.join(os.path.dirname(self.files.root), "lock"), "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+    def seeding(self) -> Iterator[None]:
+        """Keeps this host's other workers waiting while one asks S3 what they all need to know."""
+        with _holding(path := f"{self.files.root}.seeding"):
             try:
                 yield
+            finally:
+                os.remove(path)
+
+
+@contextlib.contextmanager
+def _holding(path: str) -> Iterator[None]:
+    try:
+        import fcntl
+    except ImportError:
+        raise SMDebugNotImplementedError(
+            "Recording to S3 needs Linux or macOS. Record to a folder, and then run "
+            "`smdebug-lite sync FOLDER s3://bucket/run`."
+        ) from None
+    while True:
+        with open(path, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                if os.fstat(file.fileno()).st_nlink:  # Or else its last holder has deleted it.
+                    yield
+                    return
             finally:  # Closing would not release it if the process has forked meanwhile.
                 fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def expire_batches() -> None:
+    """Delete the batches that nobody has asked to send in time. They are the user's raw data."""
+    oldest_us = (time.time() - BATCH_DAYS * 86_400) * 1e6
+    for spool in Spool.all():
+        batches = spool.batches
+        with contextlib.suppress(OSError), spool.locked():
+            for step in layout.steps_among(key for key, _ in batches.walk(layout.INDEX)):
+                if batches.modified_us(layout.index_file(*step)) < oldest_us:
+                    batches.remove(layout.event_file(*step))
+                    batches.remove(layout.index_file(*step))
+            if not spool.run.exists(""):
+                spool.tidy_away()
 
 
 class SpoolWriter(LocalStore):
@@ -172,17 +204,15 @@ class SpoolWriter(LocalStore):
 
 def spools_folder() -> str:
     """The folder of all spools, which is made if need be."""
-    cache = os.environ.get(environment.CACHE_HOME) or os.path.expanduser("~/.cache")
     chosen = os.environ.get(environment.SPOOL_DIR)
-    owner = getattr(os, "getuid", lambda: 0)()
-    usual = [f"{cache}/smdebug_lite/spool", f"{tempfile.gettempdir()}/smdebug_lite-{owner}"]
-    for folder in [os.path.abspath(os.path.expanduser(chosen))] if chosen else usual:
+    if not chosen and (usual := users_folder("spool")):
+        return usual
+    if chosen:
         with contextlib.suppress(OSError):
-            os.makedirs(folder, 0o700, exist_ok=True)
-            # A spool names where its files are sent, so it must not be another user's.
-            if os.access(folder, os.W_OK) and (chosen or os.stat(folder).st_uid == owner):
+            os.makedirs(folder := os.path.abspath(os.path.expanduser(chosen)), 0o700, exist_ok=True)
+            if os.access(folder, os.W_OK):
                 return folder
     raise SMDebugRuntimeError(
-        f"Cannot write to {chosen or usual[0]}, where files wait for their upload. Name a folder "
-        f"on a local disk in {environment.SPOOL_DIR}."
+        f"Cannot write to {chosen or 'the cache folder'}, where files wait for their upload. Name "
+        f"a folder on a local disk in {environment.SPOOL_DIR}."
     )

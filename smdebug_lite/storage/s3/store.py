@@ -21,6 +21,8 @@ PART_BYTES = 8 << 20
 
 _THREAD_NAME = "smdebug_lite s3"
 _COPY_BYTES = 1 << 20
+# The names of directory buckets and of their access points. They list no prefix but a folder.
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 
 
 class S3Store(Store):
@@ -36,6 +38,7 @@ class S3Store(Store):
         self._bucket, _, prefix = root.removeprefix(S3).partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         self._patient = patient
+        self._lists_only_folders = self._bucket.endswith(_DIRECTORY_BUCKETS)
         self._seen: dict[str, tuple[int, str]] = {}
 
     def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -60,7 +63,7 @@ class S3Store(Store):
 
     def exists(self, key: str) -> bool:
         folder, _, name = key.rpartition("/")
-        return name in self._names(folder, name)
+        return name in self._names(folder, "" if self._lists_only_folders else name)
 
     def names(self, folder: str) -> set[str]:
         return self._names(folder, "")

@@ -55,6 +55,7 @@ class Upload:
         self._local, self._remote, self._on_progress = local, remote, on_progress
         self._unbroken = False  # No pass has failed since the run was last seen to be ours.
         self._judged: object = None
+        self._unindexed: dict[Step, tuple[str, Version, bytes]] = {}  # Their data is there.
 
     def send(self, everything: bool) -> None:
         """One pass. Without `everything`, files that were sent a short while ago wait."""
@@ -121,9 +122,10 @@ class Upload:
 
     def _send_steps(self, steps: list[Step]) -> None:
         def send_data(step: Step) -> tuple[str, Version, bytes] | None:
-            with contextlib.suppress(FileNotFoundError):
-                return self._send_data(self._local, step)
-            return None
+            if step not in self._unindexed:
+                with contextlib.suppress(FileNotFoundError):
+                    self._unindexed[step] = self._send_data(self._local, step)
+            return self._unindexed.get(step)
 
         def send_indexes(indexes: list[tuple[str, Version, bytes]]) -> None:
             for index in indexes:  # In order: a reader takes one as proof of all before it.
@@ -135,6 +137,7 @@ class Upload:
             for (_, worker), index in zip(batch, self._remote.each(send_data, batch), strict=True):
                 by_worker[worker] += [index] if index else []
             list(self._remote.each(send_indexes, by_worker.values()))
+        self._unindexed.clear()
 
     def _send_data(self, source: LocalStore, step: Step) -> tuple[str, Version, bytes]:
         """Send a step's event file, and return its index, which is still to be sent."""
@@ -174,8 +177,19 @@ class Upload:
         if len(data) < PART_BYTES:
             self._remote.put(key, data)
             self._on_progress(len(data))
-        else:
-            self._remote.upload(key, source.path(source_key or key), self._on_progress)
+            return
+        sent = 0
+
+        def count(nbytes: int) -> None:
+            nonlocal sent
+            sent += nbytes
+            self._on_progress(nbytes)
+
+        try:
+            self._remote.upload(key, source.path(source_key or key), count)
+        except Exception:
+            self._on_progress(-sent)  # Sending it again and again is no progress.
+            raise
 
     def _put(self, key: str, version: Version, data: bytes) -> None:
         self._remote.put(key, data)
@@ -192,7 +206,7 @@ class Upload:
     def _keys(self, tops: Iterable[str]) -> list[str]:
         local, keys = self._local, []
         for top in tops:
-            is_file = not os.path.isdir(local.path(top))
+            is_file = os.path.isfile(local.path(top))  # One that is missing may become a folder.
             keys += [top] if is_file else sorted(key for key, _ in local.walk(top))
         keys = [key for key in keys if not key.endswith(layout.GROWING) and key != layout.CLAIM]
         return [key for key in keys if not os.path.islink(local.path(key))]

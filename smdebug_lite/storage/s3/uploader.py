@@ -18,7 +18,7 @@ import time
 from smdebug_lite.storage import layout, trace_layout
 from smdebug_lite.storage.s3 import spool as spools
 from smdebug_lite.storage.s3.claim import MARKERS, Step
-from smdebug_lite.storage.s3.client import Refused
+from smdebug_lite.storage.s3.client import Refused, Unreachable
 from smdebug_lite.storage.s3.relay import Relay
 from smdebug_lite.storage.s3.store import S3Store
 from smdebug_lite.storage.s3.upload import Upload
@@ -64,7 +64,8 @@ class Uploader:
                 files.remove(f"{spools.FLUSH}/{request}")
             if held:
                 self._moved_at = time.monotonic()
-            pause = PASS_SECONDS if sent else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            awaited = requests & files.names(spools.FLUSH)
+            pause = PASS_SECONDS if sent or awaited else min(2 * pause, _LONGEST_PAUSE_SECONDS)
             wake = time.monotonic() + pause
             while time.monotonic() < wake and files.names(spools.FLUSH) <= requests:
                 time.sleep(0.1)
@@ -147,7 +148,7 @@ class Uploader:
             try:
                 os.link(run.path(key), batches.path(key))
             except OSError:  # Not every file system has links.
-                shutil.copyfile(run.path(key), batches.path(key))
+                shutil.copy(run.path(key), batches.path(key))
 
     def _remove_folders(self, *keys: str) -> None:
         for key in keys:
@@ -155,7 +156,7 @@ class Uploader:
                 os.rmdir(os.path.dirname(self._spool.run.path(key)))
 
     def _note_progress(self, nbytes: int) -> None:
-        self._sent_bytes, self._moved_at = self._sent_bytes + max(nbytes, 1), time.monotonic()
+        self._sent_bytes, self._moved_at = self._sent_bytes + (nbytes or 1), time.monotonic()
         if self._moved_at > self._told_at + 1:
             self._tell(None)
 
@@ -165,6 +166,7 @@ class Uploader:
         status = {
             "sent_bytes": self._sent_bytes,
             "error": str(error or "")[:1000],
+            "lasting": error is not None and not isinstance(error, Unreachable),
             "pass_began": pass_began,
         }
         with self._telling, contextlib.suppress(OSError):

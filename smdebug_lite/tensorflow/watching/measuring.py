@@ -169,7 +169,7 @@ class Measuring:
             loss = math.nan if reading.loss is None else reading.loss
             head = loss, reading.loss is not None, reading.learning_rate, reading.gradient_norm()
             vitals = StepVitals(*head, *times, *memory, 0, reading.skipped, 0)
-            flight.add_step(step, time_us, vitals)
+            flight.add_step(step, time_us, vitals, shares_time=reading is not first)
             self._anomalies.examine(reading, watched.probes)
 
     def _shapes(self) -> list[list[int]]:

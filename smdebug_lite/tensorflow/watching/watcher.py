@@ -155,6 +155,9 @@ class KerasWatcher(Watching, KerasHook):
                 self._record(watched, at, time_us)  # Keras 2 ends an epoch so, after some steps.
             raise
         self._record(watched, at, time_us)
+        if stopped := self._own_stop():
+            self.close()
+            raise stopped
         if self._faults.strict:
             self._faults.raise_if_strict()
         return logs
