@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -47,6 +49,18 @@ class Faults:
         except Exception as error:
             self.absorb(error)
             return None
+
+    @contextlib.contextmanager
+    def shielding(self, make: Callable[..., Any], /, *args: Any) -> Iterator[Any]:
+        """Run the job's code in our context `make(*args)`, whose own failures are faults."""
+        stack = contextlib.ExitStack()
+        entered = self.attempt(lambda: stack.enter_context(make(*args)))
+        try:
+            yield entered
+        except BaseException:
+            self.attempt(stack.__exit__, *sys.exc_info())
+            raise
+        self.attempt(stack.close)
 
     def absorb(self, error: Exception) -> None:
         """Take in a failure of ours that was caught. What strict mode has raised goes on up."""

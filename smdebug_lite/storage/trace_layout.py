@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from smdebug_lite.storage.free_space import require_room
+
 FRAMEWORK = "framework"
 SYSTEM = "system"
 FOLDERS = (FRAMEWORK, SYSTEM)

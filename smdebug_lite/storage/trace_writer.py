@@ -77,7 +77,7 @@ class TimelineWriter:
         self._steps: dict[str, list[int]] = {}
 
     def write(self, spans: Iterable[Span], max_bytes: int) -> None:
-        """Append spans, finishing each file before it would pass `max_bytes`. It takes at least one."""
+        """Append spans. A file is finished before a further one would take it past `max_bytes`."""
         step_text, last_step = "", None
         for phase, name, start_us, end_us, thread, step, args in spans:
             more, label = f",{json.dumps(args)[1:-1]}" if args else "", quoted(name)

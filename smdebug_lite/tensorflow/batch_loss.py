@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from smdebug_lite.core.faults import Faults
 from smdebug_lite.tensorflow import values
 
 _READERS = ("compute_metrics", "get_metrics_result", "metrics")
@@ -32,23 +33,35 @@ def is_stock(model: Any, verb: str) -> bool:
     return True
 
 
-def run(model: Any, step: Callable[[], Any]) -> tuple[Any, np.ndarray | None]:
+def run(model: Any, step: Callable[[], Any], faults: Faults) -> tuple[Any, np.ndarray | None]:
     """Run the step. Returns its logs, as they would have been, and its loss."""
-    tracker = _tracker(model)
-    total, count = _read(tracker) if tracker else (0, 0)
-    if not count:
+    aside = faults.attempt(_set_aside, model)
+    if not aside:
         logs = step()
-        return logs, values.as_numpy(logs["loss"]) if "loss" in logs else None
-    values.write(tracker.total, np.zeros_like(total))
+        is_first = aside is not None and "loss" in logs  # Then the mean is this batch's loss.
+        return logs, faults.attempt(values.as_numpy, logs["loss"]) if is_first else None
     try:
         logs = step()
     finally:
-        added, new_count = _read(tracker)
-        with np.errstate(all="ignore"):
-            total = np.asarray(total + added)
-        values.write(tracker.total, total)
+        mean, loss = faults.attempt(_put_back, *aside) or (None, None)
+    return logs if mean is None else {**logs, "loss": mean}, loss
+
+
+def _set_aside(model: Any) -> tuple[Any, ...]:
+    tracker = _tracker(model)
+    total, count = _read(tracker) if tracker else (0, 0)
+    if not count:
+        return ()
+    values.write(tracker.total, np.zeros_like(total))
+    return tracker, total, count
+
+
+def _put_back(tracker: Any, total: np.ndarray, count: np.ndarray) -> tuple[Any, np.ndarray]:
+    added, new_count = _read(tracker)
     with np.errstate(all="ignore"):
-        return {**logs, "loss": _mean(tracker, total, new_count)}, added / (new_count - count)
+        total = np.asarray(total + added)
+        values.write(tracker.total, total)
+        return _mean(tracker, total, new_count), added / (new_count - count)
 
 
 def totals(model: Any) -> tuple[float, float]:

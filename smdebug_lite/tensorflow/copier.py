@@ -44,7 +44,7 @@ class TensorFlowCopier(Copier):
         if tf is not None and isinstance(dense, tf.Tensor):
             if not (keep.raw or keep.reductions):
                 return "", tuple(dense.shape), None
-            dense = _on_host(dense)
+            dense = values.on_host(dense)  # One on a device is fetched now, and not held there.
         return super().copy(dense, keep)
 
     def _copy_torch(self, tensor: Any, keep: Keep) -> Copy:
@@ -53,12 +53,6 @@ class TensorFlowCopier(Copier):
 
             self._torch_copier = TorchCopier(self._background)
         return self._torch_copier.copy(tensor, keep)
-
-
-def _on_host(tensor: Any) -> np.ndarray:
-    """A view of a CPU tensor. One on a device is fetched now, so that none is held there."""
-    shared = tensor.dtype.is_floating and tensor.dtype.size >= 4 and "CPU" in tensor.backing_device
-    return np.asarray(memoryview(tensor) if shared else tensor.numpy())
 
 
 def _copy_entries(entries: Entries, keep: Keep) -> Copy:

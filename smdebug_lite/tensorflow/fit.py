@@ -4,6 +4,8 @@ A step begins in `on_*_batch_begin`, which Keras always calls on the training th
 also puts `_call` in place of the model's step function, for one call. So all is saved right after
 the step and on its thread, also where Keras hands `on_*_batch_end` to a thread pool; and `_call`
 puts the model's function back before it does anything that could raise.
+
+What runs around the job's own step does nothing but pass it on. All else is `attempt`ed.
 """
 
 from __future__ import annotations
@@ -80,7 +82,7 @@ class FitHook(RunningSteps):
             try:
                 begin(batch, logs)
             except BaseException:
-                self._end_batches()
+                self._faults.attempt(self._end_batches)
                 raise
 
         self._guard.set(callbacks, f"on_{verb}_batch_begin", guarded)
@@ -165,40 +167,43 @@ class FitHook(RunningSteps):
             self._logs = running.plain(data)
         except BaseException as error:
             if is_end_of_data(error):
-                self._take_step_back()
+                self._faults.attempt(self._take_step_back)
             raise
         finally:
             self._in_call = False
             if self._previous is not None or (self._profiler and self._profiler.enabled):
-                self._finish_step()
+                self._faults.attempt(self._finish_step)
         if self._faults.strict:
             self._faults.raise_if_strict()
         return self._logs
 
     def _call_in_full(self, running: StepFunctions, data: Any) -> Any:
+        attempt = self._faults.attempt
         if not self._armed:  # Another hook has our place, and runs an execution in parts.
             self._batch += 1
-            self._begin_tentative_step(True)
+            attempt(self._begin_tentative_step, True)
         self._disarm()
         self._in_call = True
         try:
-            if running.several and running.across_workers:
-                result = self._run_whole(running, running.execution(data))
-            elif running.several:
-                result = self._run_several(running, running.execution(data))
-            elif self._current is None and running.ready:
+            is_idle = self._current is None and running.ready and not running.several
+            execution = None if is_idle else attempt(running.execution, data)
+            if execution is None:
                 result = running.plain(data)
+            elif not running.several:
+                result = self._run(running, execution.take(1))
+            elif running.across_workers:
+                result = self._run_whole(running, execution)
             else:
-                result = self._run(running, running.execution(data).take(1))
+                result = self._run_several(running, execution)
         except BaseException as error:
             if is_end_of_data(error) and not running.several:
-                self._take_step_back()
-            self._finish_step()
+                attempt(self._take_step_back)
+            attempt(self._finish_step)
             raise
         finally:
             self._in_call = False
         self._logs = result
-        self._finish_step()
+        attempt(self._finish_step)
         if not running.several:
             self._usual = running.original
         self._faults.raise_if_strict()

@@ -75,7 +75,7 @@ class StepFunctions:
         def function(batches: list[Any]) -> tuple[Any, Caught]:
             with self._uncompiled(), self._tap(plan, batches[0]) as taps:
                 result = self.original(batches)
-            return result, taps.caught()
+            return result, (taps and self._faults.attempt(taps.caught)) or {}
 
         return piece(function)
 

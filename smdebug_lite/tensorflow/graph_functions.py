@@ -142,7 +142,7 @@ class TensorFlowStepFunctions(StepFunctions):
     def run_tapped(self, piece: Piece, plan: Plan) -> tuple[Any, Caught]:
         if self._eager:
             self._plan = plan
-        self._parts.clear()
+        self._faults.attempt(self._parts.clear)
         joined = self._joined = {}
         try:
             result, caught = self._unpack(piece(self._tapped))
@@ -219,7 +219,15 @@ class TensorFlowStepFunctions(StepFunctions):
         return self._tap(self._plan, data, layers=self._rehearsal is None)
 
     @unconverted
-    def _pack(self, result: Any, taps: Taps) -> Any:
+    def _pack(self, result: Any, taps: Taps | None) -> Any:
+        caught = (taps and self._faults.attempt(self._take, taps)) or {}
+        if self.replicated:
+            return result
+        packed = {f"{_PREFIX}{kind}|{name}": value for (name, kind), value in caught.items()}
+        is_logs = self.verb != "predict" and isinstance(result, dict)
+        return {**result, **packed} if is_logs else {_RESULT: result, **packed}
+
+    def _take(self, taps: Taps) -> Caught:
         caught = taps.caught()
         if (graph := values.traced_graph()) is not None:
             self._names = list(dict.fromkeys([*self._names, *caught]))
@@ -229,10 +237,7 @@ class TensorFlowStepFunctions(StepFunctions):
         if replica := replicas.current():
             wanted = None if graph is None else in_graph.ask(lambda: self._joined is not None)
             self._parts.send(replica, caught, wanted, [CollectionKeys.GRADIENTS] * taps.summed)
-            return result
-        packed = {f"{_PREFIX}{kind}|{name}": value for (name, kind), value in caught.items()}
-        is_logs = self.verb != "predict" and isinstance(result, dict)
-        return {**result, **packed} if is_logs else {_RESULT: result, **packed}
+        return caught
 
     def _unpack(self, packed: Any) -> tuple[Any, Caught]:
         if self.replicated:

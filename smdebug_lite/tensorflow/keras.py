@@ -7,6 +7,7 @@ from typing import Any
 
 from keras.callbacks import Callback
 
+from smdebug_lite.core.faults import guarded
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.tensorflow.handed import HandedValues
 from smdebug_lite.tensorflow.profiling import attach_for_keras
@@ -30,14 +31,17 @@ class KerasHook(HandedValues, Callback):
 
     _train_logs: Mapping[str, Any]  # Those of this epoch that are saved already.
 
+    @guarded
     def on_train_begin(self, logs: Logs = None) -> None:
         self._begin_loop(self.model, "train", self._knows_length())
 
+    @guarded
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._in_epoch, self._train_logs = True, {}
         if self._fitted is not self.model or self.mode is not ModeKeys.TRAIN:
             self._begin_loop(self.model, "train", self._knows_length())
 
+    @guarded
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         """Save the epoch's logs, due or not: training's at its last step, validation's at its."""
         self._in_epoch = False
@@ -46,10 +50,12 @@ class KerasHook(HandedValues, Callback):
             self._save_logs({k: v for k, v in logs.items() if k not in self._train_logs}, True)
             self._faults.raise_if_strict()
 
+    @guarded
     def on_train_end(self, logs: Logs = None) -> None:
         self._in_epoch = False
         self._end_loop()
 
+    @guarded
     def on_test_begin(self, logs: Logs = None) -> None:
         self._end_batches()
         validates = self._in_epoch and self.mode is ModeKeys.TRAIN and self._fitted is self.model
@@ -57,28 +63,34 @@ class KerasHook(HandedValues, Callback):
             self._train_logs = self._save_logs(self._logs, due_or_not=True)
         self._begin_loop(self.model, "test", self._knows_length() and not self._in_epoch)
 
+    @guarded
     def on_test_end(self, logs: Logs = None) -> None:
         self._end_batches()
         if self._in_epoch and self._recorder:
             self._save_logs(self._logs, due_or_not=True)
         self._end_loop()
 
+    @guarded
     def on_predict_begin(self, logs: Logs = None) -> None:
         self._begin_loop(self.model, "predict", self._knows_length())
 
+    @guarded
     def on_predict_end(self, logs: Logs = None) -> None:
         self._end_loop()
 
+    @guarded
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self.mode is not ModeKeys.TRAIN:  # A callback has run `evaluate` with this hook.
             self._begin_loop(self.model, "train", False)
         self._begin_batch(batch)
 
+    @guarded
     def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._begin_batch(batch)
 
     on_predict_batch_begin = on_test_batch_begin
 
+    @guarded
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self._current is not None or self._running is None:
             self._end_batch(logs)
@@ -93,6 +105,7 @@ class KerasHook(HandedValues, Callback):
 
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:
         Callback.__init__(self)
+        self.params = None  # Keras 2 leaves it unset.
         self._in_epoch = False
         self._train_logs = {}
         super()._start(resume, max_buffer_bytes)

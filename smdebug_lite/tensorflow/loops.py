@@ -21,6 +21,7 @@ from smdebug_lite.capture.plan import Plan
 from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys as Keys
+from smdebug_lite.core.faults import guarded
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import in_graph, replicas, updates, values
@@ -68,9 +69,7 @@ class LoopHook(FitHook):
             return tape
         if isinstance(tape, type) or not hasattr(tape, "gradient"):
             raise SMDebugTypeError(f"wrap_tape takes a tf.GradientTape(), not {tape!r:.80}.")
-        if not self._is_recording() and self._profiler is None:
-            return tape
-        return WrappedTape(tape, self._on_tape_enter, self._on_tape_exit, self._on_gradient)
+        return self._faults.attempt(self._wrapped_tape, tape) or tape
 
     @contextlib.contextmanager
     def profiler(self, mode: ModeKeys = ModeKeys.TRAIN) -> Iterator[None]:
@@ -81,6 +80,7 @@ class LoopHook(FitHook):
         finally:
             self.profiling_end_batch(mode)
 
+    @guarded
     def profiling_start_batch(self, mode: ModeKeys = ModeKeys.TRAIN) -> None:
         """Begin a step, which lasts until `profiling_end_batch`."""
         self.mode = as_mode(mode)
@@ -92,6 +92,7 @@ class LoopHook(FitHook):
             self._parts.clear()
             self._begin_pass(self._current.plan if self._current else None)
 
+    @guarded
     def profiling_end_batch(self, mode: ModeKeys = ModeKeys.TRAIN) -> None:
         """End the step. It gets the registered models' weights, unless a tape gave it those."""
         if self._marked:
@@ -102,6 +103,7 @@ class LoopHook(FitHook):
             self._finish_step()
             self._faults.raise_if_strict()
 
+    @guarded
     def profiling_end(self) -> None:
         """No step will follow for now. `close` ends the run."""
         self.profiling_end_batch()
@@ -125,6 +127,12 @@ class LoopHook(FitHook):
             self._optimizer_patches.remove()
             self._marked, self._eager, self._passes = False, _Pass(), {}
             super()._detach()
+
+    def _wrapped_tape(self, tape: Any) -> WrappedTape | None:
+        if not self._is_recording() and self._profiler is None:
+            return None
+        events = self._on_tape_enter, self._on_tape_exit, self._on_gradient
+        return WrappedTape(tape, *(partial(self._faults.attempt, event) for event in events))
 
     def _pass(self) -> _Pass:
         graph, replica = values.traced_graph(), replicas.current()
@@ -202,7 +210,7 @@ class LoopHook(FitHook):
 
     def _begin_step_in_graph(self) -> bool:
         try:
-            self._begin_tape_step()
+            self._faults.attempt(self._begin_tape_step)
         except TrainingStopped as stop:
             in_graph.raise_at_next_call(stop, self._home_thread)
         return self._current is not None
@@ -259,18 +267,21 @@ class LoopHook(FitHook):
     def _watch_optimizer(self, optimizer: Any) -> None:
         """For as long as the hook is open. Outside of a loop's step these only pass calls on."""
         patches = self._optimizer_patches
-        updates.surround(patches, optimizer, self._updating)
-        method = "scale_loss" if isinstance(optimizer, keras.Optimizer) else "get_scaled_loss"
+        updates.surround(patches, optimizer, partial(self._faults.shielding, self._updating))
+        method = "scale_loss" if isinstance(optimizer, values.OPTIMIZER) else "get_scaled_loss"
         if scale := getattr(optimizer, method, None):
 
             @unconverted
             def scale_loss(loss: Any) -> Any:
                 scaled = scale(loss)
-                if not self._in_call and (now := self._pass()).plan and scaled is not loss:
-                    now.scaled[id(scaled)] = scaled, loss, scale(keras.ops.ones(()))
+                self._faults.attempt(self._note_scaling, scale, loss, scaled)
                 return scaled
 
             patches.set(optimizer, method, scale_loss)
+
+    def _note_scaling(self, scale: Any, loss: Any, scaled: Any) -> None:
+        if not self._in_call and (now := self._pass()).plan and scaled is not loss:
+            now.scaled[id(scaled)] = scaled, loss, scale(keras.ops.ones(()))
 
     @contextlib.contextmanager
     def _updating(self, given: updates.Given) -> Iterator[None]:

@@ -10,8 +10,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import keras
-
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.tensorflow import internals, values
@@ -53,7 +51,7 @@ def weight_collection(path: str) -> str:
 def own_path(variable: Any) -> str:
     """The variable's full name in its framework."""
     # Not by getattr: for a name that it lacks, a distributed variable calls a collective.
-    path = variable.path if isinstance(variable, keras.Variable) else None
+    path = variable.path if isinstance(variable, values.VARIABLE) else None
     return (path or variable.name).removesuffix(":0")
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,16 @@ from smdebug_lite.tensorflow.steps import TentativeSteps
 from smdebug_lite.tensorflow.taps import BATCH_LOSS, Caught, Taps, may_want
 
 
+class _Before(NamedTuple):
+    """What was decided, and read, before a step that is due."""
+
+    step: OpenStep
+    was_built: bool
+    taps: bool
+    sets_loss_aside: bool
+    totals: tuple[float, float] | None
+
+
 class RunningSteps(TentativeSteps):
     """The call's first step has begun when any of these runs."""
 
@@ -27,27 +38,28 @@ class RunningSteps(TentativeSteps):
     def _run_several(self, running: StepFunctions, execution: Execution) -> Any:
         """Run the steps that are due alone, and those between them together."""
         results: list[Any] = []
-        first_batch, done = self._batch, 0
+        first_batch, done, attempt = self._batch, 0, self._faults.attempt
         while done < execution.size:
             if done:
                 self._batch = first_batch + done
-                self._begin_tentative_step(True)
+                attempt(self._begin_tentative_step, True)
             alone = self._current is not None or not running.ready
-            limit = 1 if alone else 1 + self._steps_until_due(execution.size - done - 1)
+            idle = 0 if alone else attempt(self._steps_until_due, execution.size - done - 1)
+            limit = 1 + (idle or 0)
             try:
                 piece = execution.take(limit)
                 results.append(self._run(running, piece) if alone else piece(running.plain))
             except Exception as error:
                 if not is_end_of_data(error):
                     raise
-                self._count_cut_call(execution.done - done)
+                attempt(self._count_cut_call, execution.done - done)
                 if results and isinstance(error, StopIteration):
                     break
                 raise
             ran = execution.done - done
             self._batch += ran - 1
-            self._skip_steps(ran - 1)
-            self._finish_step()
+            attempt(self._skip_steps, ran - 1)
+            attempt(self._finish_step)
             if limit == execution.size:
                 break
             done += ran
@@ -58,23 +70,32 @@ class RunningSteps(TentativeSteps):
 
         So its last step gets what was due on any of them, as far as that can be read afterwards.
         """
-        wanted = self._plan_for_any_step(self.mode)
-        running.do_without(wanted, "several workers run with steps_per_execution")
-        plans = [self._current and self._current.plan, *self._plans_ahead(execution.size - 1)]
-        self._discard_current()
+        plans = self._faults.attempt(self._plans_of_whole, running, execution)
         try:
             result = execution.whole()(running.plain)
         except Exception as error:
             if is_end_of_data(error):
-                self._count_cut_call(execution.done)
+                self._faults.attempt(self._count_cut_call, execution.done)
             raise
+        self._faults.attempt(self._save_whole, running, execution, plans or [], result)
+        return result
+
+    def _plans_of_whole(self, running: StepFunctions, execution: Execution) -> list[Plan]:
+        wanted = self._plan_for_any_step(self.mode)
+        running.do_without(wanted, "several workers run with steps_per_execution")
+        plans = [self._current and self._current.plan, *self._plans_ahead(execution.size - 1)]
+        self._discard_current()
+        return list({id(plan): plan for plan in plans if plan and wanted.wishes}.values())
+
+    def _save_whole(
+        self, running: StepFunctions, execution: Execution, plans: list[Plan], result: Any
+    ) -> None:
         self._batch += execution.done - 1
         self._skip_steps(execution.done - 1)
-        for plan in {id(plan): plan for plan in plans if plan and wanted.wishes}.values():
+        for plan in plans:
             if step := self._open_current():
                 step.plan = plan
                 self._save_outcome(running, step, result)
-        return result
 
     def _count_cut_call(self, ran: int) -> None:
         """The data has ended after so many of a call's steps."""
@@ -84,35 +105,48 @@ class RunningSteps(TentativeSteps):
 
     def _run(self, running: StepFunctions, piece: Piece) -> Any:
         """Run one step, and save what is due."""
+        before = self._faults.attempt(self._before_step, running, piece)
+        if before is None:
+            return piece(running.plain)
+        caught: Caught = {}
+        loss: Any = None
+        if before.taps:
+            result, caught = running.run_tapped(piece, before.step.plan)
+        elif before.sets_loss_aside:
+            step = partial(piece, running.plain)
+            result, loss = batch_loss.run(running.model, step, self._faults)
+        else:
+            result = piece(running.plain)
+        self._faults.attempt(self._after_step, running, before, result, caught, loss)
+        return result
+
+    def _before_step(self, running: StepFunctions, piece: Piece) -> _Before | None:
         running.prepare(piece, self._plan_for_any_step(self.mode), self._optimizers)
         step, model = self._current, running.model
         if step is None:
-            return piece(running.plain)
+            return None
         self._save_rates(step)
         self._save_all(running.rehearse(piece, step.plan))
-        built = model.built
         wants_loss = running.verb != "predict" and step.plan.member(BATCH_LOSS, Keys.METRICS)
         totals = batch_loss.totals(model) if wants_loss and running.replicated else None
-        caught: Caught = {}
-        loss: Any = None
-        if running.should_tap(step.plan):
-            result, caught = running.run_tapped(piece, step.plan)
-        elif wants_loss and totals is None and running.is_stock:
-            result, loss = batch_loss.run(model, lambda: piece(running.plain))
-        else:
-            result = piece(running.plain)
+        aside = bool(wants_loss) and totals is None and running.is_stock
+        return _Before(step, model.built, running.should_tap(step.plan), aside, totals)
+
+    def _after_step(
+        self, running: StepFunctions, before: _Before, result: Any, caught: Caught, loss: Any
+    ) -> None:
+        step, totals = before.step, before.totals
         if totals is not None:
-            loss = batch_loss.since(model, totals)
+            loss = batch_loss.since(running.model, totals)
         if loss is not None:
             caught[BATCH_LOSS, Keys.METRICS] = loss if totals is None else np.float32(loss)
         running.report_failure(step.plan)
         if running.can_tap:
             self._check_gradients(step.plan, caught)
-        if not built:
+        if not before.was_built:
             self._forget_names()
         self._save_all(caught)
         self._save_outcome(running, step, result)
-        return result
 
     def _save_outcome(self, running: StepFunctions, step: OpenStep, result: Any) -> None:
         self._save_variables(step)
@@ -120,8 +154,12 @@ class RunningSteps(TentativeSteps):
         if running.verb != "predict":
             self._save_logs(result)
 
+    def _tapping(self, plan: Plan, batch: Any, layers: bool = True) -> Any:
+        """A context that gives the taps, or None if they have failed."""
+        return self._faults.shielding(self._with_taps, plan, batch, layers)
+
     @contextlib.contextmanager
-    def _tapping(self, plan: Plan, batch: Any, layers: bool = True) -> Iterator[Taps]:
+    def _with_taps(self, plan: Plan, batch: Any, layers: bool) -> Iterator[Taps]:
         model = self._fitted
         try:
             with self._new_taps(plan) as taps:

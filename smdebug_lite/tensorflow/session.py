@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.collection import CollectionKeys as Keys
+from smdebug_lite.core.faults import guarded
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import Keep
 from smdebug_lite.exceptions import SMDebugTypeError
@@ -62,6 +63,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             self._patches.set(optimizer, "apply_gradients", apply_gradients)
         return optimizer
 
+    @guarded
     def set_gradients(
         self, gradients: Iterable[Any] | None = None, gradients_and_variables: Any = None
     ) -> None:
@@ -71,16 +73,19 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             if gradient is not None:
                 self._add_member(Keys.GRADIENTS, gradient)
 
+    @guarded
     def set_optimizer_variables(self, optimizer_variables: Iterable[Any]) -> None:
         """Name an optimizer's variables, where it is not wrapped."""
         for variable in optimizer_variables:
             self._add_member(Keys.OPTIMIZER_VARIABLES, variable)
 
+    @guarded
     def begin(self) -> None:
         """The graph is complete."""
         self._graph = v1.get_default_graph()
         self._forget_selections()
 
+    @guarded
     def before_run(self, run_context: Any) -> Any:
         """Begin a step, and ask for its tensors if it is due."""
         if self._recorder is None and self._profiler is None:
@@ -96,6 +101,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             return v1.train.SessionRunArgs(fetches, options=self._tracer.options)
         return None
 
+    @guarded
     def after_run(self, run_context: Any, run_values: Any) -> None:
         """Save what was fetched."""
         if self._fetched and (step := self._current):
@@ -106,6 +112,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             self._profiler.end_step()
         self._faults.raise_if_strict()
 
+    @guarded
     def end(self, session: Any) -> None:
         """The session ends. The hook stays open for another."""
         if self._profiler:

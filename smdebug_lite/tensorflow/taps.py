@@ -13,7 +13,7 @@ from typing import Any
 
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.collection import CollectionKeys as Keys
-from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.faults import Faults, guarded
 from smdebug_lite.tensorflow import replicas, updates, values
 from smdebug_lite.tensorflow.collection import INSIDE, OUTSIDE
 from smdebug_lite.tensorflow.internals import unconverted
@@ -66,12 +66,12 @@ class Taps(Patches):
     def watch_optimizer(self, optimizer: Any) -> None:
         """Catch gradients as the optimizer gets them: before clipping, without loss scale."""
         show = functools.partial(updates.showing, listener=self.note_update, faults=self._faults)
-        updates.surround(self, optimizer, show)
+        updates.surround(self, optimizer, functools.partial(self._faults.shielding, show))
 
     def watch_loss(self, model: Any) -> None:
         """Catch the batch's own loss on its way into a running mean."""
         trackers = [metric for metric in model.metrics if metric.name == "loss"]
-        note = self.note_once
+        note = self._note_loss
         for tracker in trackers:
             self.set(tracker, "update_state", _noting_first(tracker.update_state, note))
         if values.is_keras_2(model):  # Its tracker is made during the first step.
@@ -80,10 +80,16 @@ class Taps(Patches):
             @functools.wraps(original)
             def compute_loss(*args: Any, **kwargs: Any) -> Any:
                 loss = original(*args, **kwargs)
-                note(Keys.METRICS, BATCH_LOSS, loss)
+                note(loss)
                 return loss
 
             self.set(model, "compute_loss", compute_loss)
+
+    @unconverted
+    @guarded
+    def _note_loss(self, loss: Any) -> None:
+        if values.is_tensor(loss):
+            self.note_once(Keys.METRICS, BATCH_LOSS, loss)
 
     @unconverted
     def note(self, collection: str, owner: Any, structure: Any, side: str = "") -> None:
@@ -194,14 +200,16 @@ class Taps(Patches):
                 self._watch_layer(child)
 
     @unconverted
+    @guarded
     def _enter_layer(self, layer: Any, root: bool, args: Any, kwargs: Mapping[str, Any]) -> None:
-        if threading.get_ident() == self._thread:
-            self._watch_sublayers(layer)  # Its `build` may just have made some.
+        if threading.get_ident() == self._thread:  # Its `build` may just have made some.
+            self._watch_sublayers(layer)
         if not root:
             named = [value for key, value in kwargs.items() if not key.endswith(_NOT_INPUTS)]
             self.note(Keys.LAYERS, layer, [args, named], "inputs")
 
     @unconverted
+    @guarded
     def _leave_layer(self, layer: Any, root: bool, outputs: Any) -> None:
         if not root:
             self.note(Keys.LAYERS, layer, outputs, "outputs")
@@ -249,11 +257,11 @@ class Taps(Patches):
                 )
 
 
-def _noting_first(update_state: Any, note: Callable[[str, Any, Any], None]) -> Any:
+def _noting_first(update_state: Any, note: Callable[[Any], None]) -> Any:
     @unconverted
     def update(*args: Any, **kwargs: Any) -> Any:
-        if args and values.is_tensor(args[0]):
-            note(Keys.METRICS, BATCH_LOSS, args[0])
+        if args:
+            note(args[0])
         return update_state(*args, **kwargs)
 
     return update

@@ -6,10 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import keras
-
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.tensorflow import internals, optimizers, replicas
+from smdebug_lite.tensorflow import internals, optimizers, replicas, values
 from smdebug_lite.tensorflow.internals import unconverted
 from smdebug_lite.tensorflow.patches import Patches
 
@@ -42,7 +40,7 @@ def surround(patches: Patches, optimizer: Any, around: Around) -> None:
 
     AutoGraph may convert these wrappers, and through them an optimizer of the user's own.
     """
-    keras_3 = isinstance(optimizer, keras.Optimizer)
+    keras_3 = isinstance(optimizer, values.OPTIMIZER)
     original = optimizer.apply if keras_3 else optimizer.apply_gradients
 
     @unconverted

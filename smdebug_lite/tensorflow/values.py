@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+# Up to TensorFlow 2.15 the package `keras` is Keras 2, which has none of these.
+LAYER, OPTIMIZER, VARIABLE = (
+    getattr(keras, name, ()) for name in ("Layer", "Optimizer", "Variable")
+)
+
 
 class Entries(NamedTuple):
     """A sparse tensor. Each row of `indices` picks an element, or a slice, of a dense one."""
@@ -27,7 +32,7 @@ def is_a(value: Any, class_name: str) -> bool:
 
 def is_keras_2(model: Any) -> bool:
     """Whether the model is one of `tf_keras`."""
-    return not isinstance(model, keras.Layer)
+    return not isinstance(model, LAYER)
 
 
 def is_optimizer(value: Any) -> bool:
@@ -38,7 +43,7 @@ def is_optimizer(value: Any) -> bool:
 def is_variable(value: Any) -> bool:
     """Whether this is a variable of Keras or of TensorFlow."""
     tf = sys.modules.get("tensorflow")
-    return isinstance(value, keras.Variable) or (tf is not None and isinstance(value, tf.Variable))
+    return isinstance(value, VARIABLE) or (tf is not None and isinstance(value, tf.Variable))
 
 
 def is_symbolic(value: Any) -> bool:
@@ -78,7 +83,7 @@ def leaves(structure: Any) -> list[Any]:
 
 def inner(value: Any) -> Any:
     """The backend's variable within one of Keras 3; anything else as it is."""
-    return value.value if isinstance(value, keras.Variable) else value
+    return value.value if isinstance(value, VARIABLE) else value
 
 
 def copies(variable: Any) -> list[Any]:
@@ -129,6 +134,15 @@ def as_numpy(value: Any) -> np.ndarray:
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 
+def on_host(value: Any) -> np.ndarray:
+    """As `as_numpy`, but a view of a tensor that lies on the CPU, where one can be had."""
+    tf = sys.modules.get("tensorflow")
+    if tf and isinstance(value, tf.Tensor):
+        wide = value.dtype.is_floating and value.dtype.size >= 4
+        return np.asarray(memoryview(value) if wide and "CPU" in value.backing_device else value)
+    return keras.ops.convert_to_numpy(value) if is_torch(value) else as_numpy(value)
+
+
 def plain(value: Any) -> Any:
     """A value made of dense tensors, which can leave a graph. None if it has no dense form."""
     tf = sys.modules.get("tensorflow")
@@ -138,7 +152,7 @@ def plain(value: Any) -> Any:
         return Entries(value.indices, value.values, value.dense_shape)
     if isinstance(value, tf.SparseTensor) and value.dtype != tf.string:
         return Entries(value.indices, value.values, value.dense_shape)
-    if isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
+    if isinstance(value, (tf.Tensor, tf.Variable, VARIABLE)):
         return None if value.dtype in (tf.variant, tf.resource) else value
     return None
 

@@ -46,4 +46,4 @@ def peak_resident_bytes() -> int:
 def dense_bytes(value: Any) -> int:
     """What a tensor of any framework takes as a dense array, even if it is sparse."""
     item = getattr(value, "itemsize", None) or getattr(getattr(value, "dtype", 0), "size", 4)
-    return math.prod(getattr(value, "shape", ())) * item
+    return math.prod(length or 0 for length in getattr(value, "shape", ())) * item

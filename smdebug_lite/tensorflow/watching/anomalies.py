@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 
 import numpy as np
 
+from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.flight import Flight
 from smdebug_lite.capture.flight.triggers import CoolDown
 from smdebug_lite.capture.recorder import OpenStep
@@ -37,6 +39,7 @@ class Anomalies:
         self._cool_down = CoolDown()
         self._recovered, self._scaled = True, False
         self._bad_losses = self._skips = 0
+        self._earlier_batch_bytes = memory.EARLIER_BATCH_PART * memory.host_allowance()
         self._spike_limits, self._limits_until = (math.inf, math.inf), 0
 
     def limits(self, step: int) -> tuple[float, float, float]:
@@ -58,7 +61,7 @@ class Anomalies:
         self._skips = self._skips + 1 if reading.skipped else 0
         try:
             if bad_loss or norm == math.inf or reading.skipped:
-                if self._counts(reading, bad_loss) and self._may_report(reading.step):
+                if self._may_report(reading.step) and self._counts(reading, bad_loss, probes):
                     self._report_origin(reading, probes)
             else:
                 self._recovered = True
@@ -72,6 +75,8 @@ class Anomalies:
             self._earlier[-1].batch = self._earlier[-1].kept = None
         if reading.looked_finite:
             reading.kept = None
+        if reading.batch is not None and _nbytes(reading.batch) > self._earlier_batch_bytes:
+            reading.batch = None  # Keras is about to fetch the next.
         self._earlier.append(reading)
 
     def let_go(self) -> None:
@@ -79,13 +84,12 @@ class Anomalies:
         for reading in self._earlier:
             reading.variables, reading.batch, reading.kept = (), None, None
 
-    def _counts(self, reading: Reading, bad_loss: bool) -> bool:
+    def _counts(self, reading: Reading, bad_loss: bool, probes: Probes) -> bool:
         if reading.scaled:
             return self._bad_losses >= _SCALED_LOSSES or self._skips >= _SCALED_GRADIENTS
-        if bad_loss or not (reading.kept and reading.kept.gradients):
-            return bad_loss
-        # A norm overflows sooner than the values do.
-        return any(kind_of(gradient) for _, gradient in reading.kept.gradients)
+        # A norm overflows sooner than the values do. A bad gradient has spoiled its weight by now.
+        gradients = [gradient for _, gradient in reading.kept.gradients] if reading.kept else []
+        return bad_loss or any(map(kind_of, gradients or probes.parameters))
 
     def _may_report(self, step: int) -> bool:
         # Until the job has recovered it is the same fault; and replays are costly.
@@ -96,7 +100,10 @@ class Anomalies:
         self._cool_down.allows(reading.step)
         probes.update()
         earlier = list(self._earlier)
-        incident, groups = Investigation(probes).of(reading, earlier[-1] if earlier else None)
+        budget, start = self._flight.budget, perf_counter()
+        investigation = Investigation(probes, budget.seconds_for_incident())
+        incident, groups = investigation.of(reading, earlier[-1] if earlier else None)
+        budget.charge(perf_counter() - start)
         norms = [r.norms_by_variable() for r in earlier]
         table = [
             [row.get(id(variable), math.nan) for variable in probes.parameters] for row in norms
@@ -110,6 +117,10 @@ class Anomalies:
         self._flight.report(
             incident, self._open_step(), *groups, (history if earlier else {}, False)
         )
+
+
+def _nbytes(batch: object) -> int:
+    return sum(map(memory.dense_bytes, filter(values.is_tensor, values.leaves(batch))))
 
 
 def _of_spike(reading: Reading, probes: Probes) -> list[tuple[dict[str, np.ndarray], bool]]:

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.tensorflow import internals, values
 from smdebug_lite.tensorflow.patches import Patches
 
@@ -21,8 +22,7 @@ _POSITIONS = {"fit": 5, "evaluate": 6}
 # By a model's identity: a reference to the model, and its watcher.
 _watchers: dict[int, tuple[weakref.ref[Any], Any]] = {}
 _before_fit: list[tuple[type, Callable[[Any], object]]] = []
-# By class and name: our wrapper, and what the class itself had there.
-_wrapped: dict[tuple[type, str], tuple[Any, Any]] = {}
+_patches: dict[tuple[type, str], Patch] = {}
 
 
 def on_first_fit(callback: Callable[[Any], object], keras_module: Any) -> Callable[[], None]:
@@ -60,20 +60,14 @@ def detach(watcher: Any) -> None:
 
 def _wrap(kind: type) -> None:
     for name in _POSITIONS:
-        if (kind, name) not in _wrapped:
-            wrapper = _joined(kind, name, getattr(kind, name))
-            _wrapped[kind, name] = wrapper, vars(kind).get(name)
-            setattr(kind, name, wrapper)
+        if (kind, name) not in _patches:
+            _patches[kind, name] = Patch(kind, name, functools.partial(_joined, kind, name))
 
 
 def _unwrap_if_unused() -> None:
-    for (kind, name), (wrapper, own) in [] if _watchers or _before_fit else list(_wrapped.items()):
-        if vars(kind).get(name) is wrapper:  # Else someone has wrapped ours, and both stay.
-            del _wrapped[kind, name]
-            if own is None:
-                delattr(kind, name)
-            else:
-                setattr(kind, name, own)
+    for key, patch in [] if _watchers or _before_fit else list(_patches.items()):
+        if patch.undo():
+            del _patches[key]
 
 
 def _joined(kind: type, name: str, method: Any) -> Any:
@@ -84,14 +78,17 @@ def _joined(kind: type, name: str, method: Any) -> Any:
         for its_kind, callback in list(_before_fit):
             if name == "fit" and its_kind is kind and id(model) not in _watchers:
                 callback(model)
-        if id(model) not in _watchers or not _watchers[id(model)][1]._can_join():
+        _, watcher = _watchers.get(id(model), (None, None))
+        if watcher is None or not watcher._faults.attempt(watcher._can_join):
             return method(model, *args, **kwargs)
-        watcher, positional = _watchers[id(model)][1], len(args) > position
+        positional, shielding = len(args) > position, watcher._faults.shielding
         given = args[position] if positional else kwargs.get("callbacks")
-        with watcher._joining(), _including(watcher, given, model) as callbacks:
-            if positional:
-                return method(model, *args[:position], callbacks, *args[position + 1 :], **kwargs)
-            return method(model, *args, **{**kwargs, "callbacks": callbacks})
+        with shielding(watcher._joining), shielding(_including, watcher, given, model) as callbacks:
+            if callbacks is not None and positional:
+                args = (*args[:position], callbacks, *args[position + 1 :])
+            elif callbacks is not None:
+                kwargs["callbacks"] = callbacks
+            return method(model, *args, **kwargs)
 
     return joined
 

@@ -2,7 +2,8 @@
 
 The step gains one small output, and one branch just before each update. That branch is taken when
 gradient norms are due, or the loss has jumped, or the loss or one small gradient is not finite. If
-the step is then found bad, the weights are handed to Python before the update can spoil them.
+the step is then found bad, the weights are handed to Python before the update can spoil them, if
+the memory budget has room for them.
 Nothing here reads an activation, so the step's own operations are fused and rounded as ever.
 """
 
@@ -17,11 +18,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import psutil
 
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.tensorflow import effects, optimizers, values
-from smdebug_lite.tensorflow.watching.readings import Kept, Reading, is_dense
+from smdebug_lite.tensorflow.watching.readings import Kept, Reading, can_keep, is_dense
 from smdebug_lite.tensorflow.watching.spying import Spy, Update, gradient_norms
 
 _KEY = "smdebug_lite vitals"
@@ -42,7 +42,7 @@ class Inside:
         self._has_loss = self._scaled = False
         self._variables: list[Any] = []
         self._row: Any = None
-        self._kept: dict[int, tuple[Kept, Any]] = {}
+        self._kept: dict[int, tuple[Kept | None, Any]] = {}
         self._orders_now = (math.inf, 0.0, math.inf, math.inf)
         variable = partial(tf.Variable, trainable=False)
         # The gate: a loss that is not below it opens the branch. Then whether to keep a step that
@@ -183,23 +183,22 @@ class Inside:
 
     def _hand_over(self, update: Update, early: list[tuple[Any, Any]], batch: Any) -> Any:
         tf, trainable = self._tf, self._model.trainable_variables
-        nbytes = 8 * sum(math.prod(variable.shape) for variable in trainable)
-        if 4 * nbytes > psutil.virtual_memory().available:
-            return False
-        state = [*((variable, self._value(variable)) for variable in trainable), *early]
-        gradients = [tf.convert_to_tensor(g) for g in update.gradients]
+        nbytes = 4 * sum(math.prod(variable.shape) for variable in trainable)
+        fits, with_gradients = can_keep(nbytes), can_keep(2 * nbytes)
+        state = [*((v, self._value(v)) for v in trainable), *early] if fits else []
+        gradients = [tf.convert_to_tensor(g) for g in update.gradients if with_gradients]
         gradients = [g / tf.cast(update.scale, g.dtype) for g in gradients]
         leaves = keras.tree.flatten(batch)
         # Of a step that runs alone, Python has the batch.
         leaves = leaves if self._steps is not None and all(map(is_dense, leaves)) else []
         shape = keras.tree.map_structure(lambda _: 0, batch) if leaves else None
-        owners, updated = [variable for variable, _ in state], update.variables
+        owners, updated = [variable for variable, _ in state], update.variables * with_gradients
 
         def receive(number: Any, *arrays: Any) -> bool:
             if not self._kept:  # The first is the one to look into.
                 rest = iter(arrays)
                 kept = Kept([(v, next(rest)) for v in owners], [(v, next(rest)) for v in updated])
-                self._kept[int(number)] = kept, _packed(shape, list(rest))
+                self._kept[int(number)] = kept if fits else None, _packed(shape, list(rest))
             return True
 
         number = 0 if self._steps is None else self._steps.read_value()

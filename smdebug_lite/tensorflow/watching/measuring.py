@@ -27,7 +27,7 @@ _CALLS_PER_SPLIT = 4
 
 
 class Measuring:
-    """The watcher calls `fetch`, `before` and `after` around each call."""
+    """The watcher calls `will_fetch`, `fetched`, `before` and `after` around each call."""
 
     def __init__(
         self, flight: Flight, open_step: Callable[[], OpenStep | None], faults: Faults
@@ -40,29 +40,33 @@ class Measuring:
         self._batch: Any = None
         self._kept: Kept | None = None
         self._sample: Sample | None = None
-        self._calls = 0
+        self._calls = self._earlier_step = 0
         self._called_at = 0.0
 
-    def fetch(self, watched: WatchedStep, step: int, data: Any) -> Any:
-        """Where that changes nothing, wait for the batch here, so that the wait can be timed."""
-        several = watched.functions.several
+    def will_fetch(self, watched: WatchedStep, step: int, data: Any) -> bool:
+        """Whether to wait for the batch outside the step, so that the wait can be timed."""
         self._batch, self._flight.batch_shapes = None, self._shapes
-        earlier = self._flight.step
+        self._earlier_step = self._flight.step
         if watched.trains:
             self._flight.step = step
-        if watched.takes_batches and not several and not isinstance(data, list):
+        fetches = watched.takes_batches and not (
+            watched.functions.several or isinstance(data, list)
+        )
+        if fetches:
             self.clock.switch(DATA if watched.trains else INFERENCE)
-            try:
-                data = [next(data)]
-            except StopIteration:
-                self._flight.step = earlier
-                raise
-        if isinstance(data, list) and not several:
+        return fetches
+
+    def no_batch_came(self) -> None:
+        """The data has ended."""
+        self._flight.step = self._earlier_step
+
+    def fetched(self, watched: WatchedStep, data: Any) -> None:
+        """The step is about to run on this."""
+        if isinstance(data, list) and not watched.functions.several:
             self._batch = data[0]
         # On PyTorch, Keras has fetched the batch since the previous step.
         was = DATA if watched.on_torch and watched.trains else None
         self.clock.switch(STEP if watched.trains else INFERENCE, was)
-        return data
 
     def before(self, watched: WatchedStep, step: int, idle: bool) -> bool:
         """True if the step is to go through `watched.outside.run`. `idle`: it saves no tensors."""
@@ -74,15 +78,18 @@ class Measuring:
         try:
             if watched.probes is None:
                 watched.probes = Probes(watched, self._faults)
+                tracing = watched.probes.tracing_seconds() * watched.takes_batches
+                self._budget.expect(ACTIVATIONS if watched.inside else PARAMETERS, tracing)
             turn: int | None = step
             if watched.functions.several:
                 turn = None if self._calls % _CALLS_PER_SPLIT else self._calls
                 self._calls += 1
+            sees_layers = watched.probes.sees_layers()
             if turn is not None and due(PARAMETERS, turn):
                 # From outside, gradients come from the same side run as the activations.
-                both = watched.inside is None or due(ACTIVATIONS, turn)
+                both = sees_layers and (watched.inside is None or due(ACTIVATIONS, turn))
                 self.samples = (PARAMETERS, ACTIVATIONS) if both else (PARAMETERS,)
-            elif turn is not None and watched.inside and due(ACTIVATIONS, turn):
+            elif turn is not None and watched.inside and sees_layers and due(ACTIVATIONS, turn):
                 self.samples = (ACTIVATIONS,)
             if watched.inside:
                 measure = PARAMETERS in self.samples or due(GRADIENTS, self._turn(watched, step))

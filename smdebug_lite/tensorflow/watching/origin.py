@@ -6,7 +6,9 @@ weights were spoiled earlier is never blamed.
 
 from __future__ import annotations
 
+import contextlib
 import math
+import time
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.names import own_path
 from smdebug_lite.tensorflow.watching.probes import Probes
 from smdebug_lite.tensorflow.watching.provenance import Cause, Provenance
-from smdebug_lite.tensorflow.watching.readings import Reading, kind_of
+from smdebug_lite.tensorflow.watching.readings import Reading, can_keep, kind_of
 from smdebug_lite.tensorflow.watching.side import Call, SideRun, Trace, Unsafe
 
 INPUT_BATCH, LOSS_FUNCTION = "input batch", "loss function"
@@ -28,11 +30,13 @@ Origin = tuple[Incident, list[tuple[dict[str, Any], bool]]]
 
 
 class Investigation:
-    """Of one step that is not finite."""
+    """Of one step that is not finite. It has so many `seconds`."""
 
-    def __init__(self, probes: Probes) -> None:
-        self._probes = probes
+    def __init__(self, probes: Probes, seconds: float) -> None:
+        self._probes, self._deadline = probes, time.perf_counter() + seconds
         self._not_replayed: str | None = "its weights from before the update were not kept"
+        if not can_keep(4 * sum(probes.layout.sizes)):
+            self._not_replayed = "a copy of its weights would not fit the memory budget"
 
     def of(self, reading: Reading, previous: Reading | None) -> Origin:
         """`previous` is the step before."""
@@ -79,6 +83,9 @@ class Investigation:
     def _by_replay(self, reading: Reading) -> Origin | None:
         if reading.kept is None or reading.batch is None:
             return None
+        if not self._has_time_to_trace():
+            self._not_replayed = "that would take longer than the budget allows"
+            return None
         probes, provenance, state = self._probes, Provenance(), reading.kept.state
         try:
             run = SideRun(probes.watched, probes.layers, provenance.observe, reading.batch)
@@ -97,6 +104,9 @@ class Investigation:
         if cause.operation.type == "Placeholder" and (origin := self._in_batch(reading, cause)):
             return origin
         return self._from_cause(reading, provenance, cause)
+
+    def _has_time_to_trace(self) -> bool:
+        return time.perf_counter() + self._probes.tracing_seconds() < self._deadline
 
     def _from_cause(self, reading: Reading, provenance: Provenance, cause: Cause) -> Origin:
         operation, size = cause.operation, cause.largest_input
@@ -127,12 +137,11 @@ class Investigation:
             return trace.calls[number].inputs
 
         inputs = {}
-        try:
-            run = SideRun(probes.watched, probes.layers, inputs_of, reading.batch)
-            found = run.run(reading.batch, reading.kept.state)
-            inputs = {f"origin/input_{n}": tensor.numpy() for n, tensor in enumerate(found)}
-        except Exception:  # The origin is known, and the batch leads to these.
-            pass
+        with contextlib.suppress(Exception):  # The origin is known, and the batch leads to these.
+            if self._has_time_to_trace():
+                run = SideRun(probes.watched, probes.layers, inputs_of, reading.batch)
+                found = enumerate(run.run(reading.batch, reading.kept.state))
+                inputs = {f"origin/input_{n}": values.on_host(tensor) for n, tensor in found}
         seen = {id(variable): value for variable, value in reading.kept.state}
         prefix, weights = f"{probes.layer_name(call.layer)}/", call.layer.weights
         state = {
@@ -148,8 +157,9 @@ class Investigation:
         for name, array in reading.batch_tensors().items():
             kind, name = kind_of(array), name.removeprefix("batch/")
             if kind and (cause is None or kind == cause.kind):
-                bad = ~np.isfinite(np.atleast_1d(array))
-                rows = np.flatnonzero(bad.reshape(len(bad), -1).any(1)).tolist()
+                within = tuple(range(1, array.ndim))
+                finite = np.isfinite(array.min(within)) & np.isfinite(array.max(within))
+                rows = np.flatnonzero(~finite).tolist()
                 evidence = {"tensor": name, "value": kind, "rows": rows[:_NAMES_LISTED]}
                 message = f"The batch holds {kind}, in row {rows[0]} of {name}."
                 return self._origin(reading, "batch", INPUT_BATCH, message, evidence)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from smdebug_lite.core.faults import Faults
 from smdebug_lite.tensorflow import batch_loss, optimizers, values
 from smdebug_lite.tensorflow.functions import StepFunctions
 from smdebug_lite.tensorflow.watching.readings import Reading
@@ -31,9 +32,9 @@ class Outside:
         self._totals = None if exact else batch_loss.totals(self._model)
         return exact
 
-    def run(self, step: Callable[[], Any]) -> Any:
+    def run(self, step: Callable[[], Any], faults: Faults) -> Any:
         """Run the step, with the running total of the loss set aside."""
-        logs, loss = batch_loss.run(self._model, step)
+        logs, loss = batch_loss.run(self._model, step, faults)
         self._reading.loss = None if loss is None else float(loss)
         return logs
 

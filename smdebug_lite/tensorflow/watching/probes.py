@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-import keras
 import numpy as np
 
 from smdebug_lite.capture.flight.budget import ACTIVATIONS, PARAMETERS
@@ -20,14 +19,14 @@ from smdebug_lite.core.vitals import Layout, ParameterVitals
 from smdebug_lite.tensorflow import internals, optimizers, values
 from smdebug_lite.tensorflow.names import Catalog, sublayers
 from smdebug_lite.tensorflow.watching.activations import ActivationProbe, LayerSample
-from smdebug_lite.tensorflow.watching.readings import Kept, Reading
+from smdebug_lite.tensorflow.watching.readings import Kept, Reading, can_keep
 from smdebug_lite.tensorflow.watching.side import Unsafe
 from smdebug_lite.tensorflow.watching.stepping import WatchedStep
 
 # An update's size is taken from at most this many evenly spread elements of each parameter.
 _SAMPLE_SIZE = 1 << 13
-# Where the step cannot hand over its weights when it turns bad, this much is copied before each.
-_MAX_KEPT_BYTES = 16 << 20
+_PIECE_ELEMENTS = 1 << 18
+_LAYER_SECONDS = 0.012
 # Layers' running statistics are state, which no optimizer is meant to hold.
 _STATE = ("moving_mean", "moving_variance")
 
@@ -88,13 +87,22 @@ class Probes:
         self._activations = self._keep = None
         if self.watched.takes_batches:
             self._activations = ActivationProbe(self.watched, self.layers, self.catalog)
-            if 4 * sum(self.layout.sizes) <= _MAX_KEPT_BYTES and not model.run_eagerly:
+            # Where the step cannot hand its weights over, they are copied before each.
+            if can_keep(4 * sum(self.layout.sizes)) and not model.run_eagerly:
                 self._state = [*model.trainable_variables, *model.non_trainable_variables]
                 self._keep = self._compiled(lambda: list(map(values.read, self._state)))
 
     def layer_name(self, layer: Any) -> str:
         """As in the tables. The model goes by its own name."""
         return self.catalog.layer_name(layer) or layer.name
+
+    def sees_layers(self) -> bool:
+        """False where there can be no side run."""
+        return self._activations is not None
+
+    def tracing_seconds(self) -> float:
+        """A guess of what it takes to trace the step once more."""
+        return _LAYER_SECONDS * len(self.layers) * (3 if self.watched.model.jit_compile else 1)
 
     def keep(self) -> Kept | None:
         """The variables as they are now, if that is cheap."""
@@ -123,8 +131,6 @@ class Probes:
                 self._faults.notice("no side run", message)
             name = ACTIVATIONS if self.watched.inside else PARAMETERS
             sample.seconds[name] = sample.seconds.get(name, 0) + perf_counter() - start
-        elif ACTIVATIONS in due and self.watched.inside and self.parameters:
-            sample.seconds[ACTIVATIONS] = 1.0  # So that it is rarely due.
         return sample
 
     def after_step(self, sample: Sample, alone: bool) -> None:
@@ -176,28 +182,47 @@ class Probes:
         return sys.modules["tensorflow"].function(function, autograph=False)
 
     def _weigh(self) -> tuple[Any, list[Any]]:
-        weights = self._flat()
-        samples = [
-            keras.ops.copy(s) if self.watched.on_torch else s for s in self._thinned(weights)
-        ]
-        return self._norms(weights), samples
+        """Only one weight at a time, or on PyTorch a piece of one, is copied to float32."""
+        norms, samples = [], []
+        for variable, stride in zip(self.parameters, self._strides, strict=True):
+            with self._after_all(norms[-1:]):
+                flat = self._flat(variable)
+                samples.append(self._sample(flat, stride))
+                norms.append(self._norm(flat))
+        return self._stack(norms), samples
 
     def _compare(self, before: list[Any]) -> Any:
-        after = self._thinned(self._flat())
-        return self._norms([new - old for new, old in zip(after, before, strict=True)])
+        norms: list[Any] = []
+        for variable, stride, old in zip(self.parameters, self._strides, before, strict=True):
+            with self._after_all(norms[-1:]):
+                norms.append(self._norm(self._sample(self._flat(variable), stride) - old))
+        return self._stack(norms)
 
-    def _flat(self) -> list[Any]:
-        ops = keras.ops
-        return [ops.reshape(ops.cast(values.read(v), "float32"), (-1,)) for v in self.parameters]
-
-    def _thinned(self, weights: list[Any]) -> list[Any]:
-        return [w[:: int(stride)] for w, stride in zip(weights, self._strides, strict=True)]
-
-    def _norms(self, tensors: list[Any]) -> Any:
+    def _after_all(self, tensors: list[Any]) -> Any:
         if self.watched.on_torch:
-            return sys.modules["torch"].stack([tensor.dot(tensor) for tensor in tensors]).sqrt()
+            return contextlib.nullcontext()
+        return sys.modules["tensorflow"].control_dependencies(tensors)
+
+    def _flat(self, variable: Any) -> Any:
+        weight = values.read(variable)
+        if self.watched.on_torch:
+            return weight.reshape(-1)
+        return sys.modules["tensorflow"].reshape(weight, (-1,))
+
+    def _sample(self, flat: Any, stride: int) -> Any:
+        if self.watched.on_torch:
+            return flat[:: int(stride)].float().clone()
+        return sys.modules["tensorflow"].cast(flat[:: int(stride)], "float32")
+
+    def _norm(self, flat: Any) -> Any:
+        if self.watched.on_torch:
+            pieces = (piece.float() for piece in flat.split(_PIECE_ELEMENTS))
+            return self._stack([piece.dot(piece) for piece in pieces]).sum().sqrt()
         tf = sys.modules["tensorflow"]
-        return tf.sqrt(2 * tf.stack([tf.nn.l2_loss(tensor) for tensor in tensors]))
+        return tf.sqrt(2 * tf.nn.l2_loss(tf.cast(flat, "float32")))
+
+    def _stack(self, numbers: list[Any]) -> Any:
+        return sys.modules["torch" if self.watched.on_torch else "tensorflow"].stack(numbers)
 
 
 def _stride(shape: Any) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from smdebug_lite.tensorflow.watching.readings import kind_between
 from smdebug_lite.tensorflow.watching.side import Call, Trace
 
 FINITE, INFINITE, NOT_A_NUMBER = range(3)
@@ -34,26 +36,22 @@ class Provenance:
         self._found: dict[str, tuple[int, float]] = {}
 
     def observe(self, trace: Trace) -> Any:
-        """For each floating-point tensor: its worst kind of value, and its largest finite one."""
+        """For each floating-point tensor: its least and its greatest value."""
         tf, operations = sys.modules["tensorflow"], trace.graph.get_operations()
         self.trace = trace
         self._places = {operation.name: place for place, operation in enumerate(operations)}
         tensors = self._upstream([trace.loss, *self.gradients()])
         self._tensors = [tensor.name for tensor in tensors]
-
-        @tf.function(input_signature=[tf.TensorSpec([None], tf.float64)], autograph=False)
-        def judge(flat: Any) -> Any:
-            finite = tf.math.is_finite(flat)
-            flags = [~tf.reduce_all(finite), tf.reduce_any(tf.math.is_nan(flat))]
-            largest = tf.reduce_max(tf.where(finite, tf.abs(flat), 0))
-            return tf.stack([tf.reduce_sum(tf.cast(flags, tf.float64)), largest])
-
-        return [judge(tf.cast(tf.reshape(tensor, [-1]), tf.float64)) for tensor in tensors]
+        extremes = ([tf.reduce_min(tensor), tf.reduce_max(tensor)] for tensor in tensors)
+        return [tf.cast(tf.stack(pair), tf.float64) for pair in extremes]
 
     def read(self, result: Any) -> None:
         """Take in what a run found."""
-        rows = (np.asarray(row).tolist() for row in result)
-        self._found = {n: (int(r[0]), r[1]) for n, r in zip(self._tensors, rows, strict=True)}
+        for name, row in zip(self._tensors, result, strict=True):
+            least, most = np.asarray(row).tolist()
+            kind = KINDS.index(kind_between(least, most) or "")
+            sizes = [abs(end) for end in (least, most) if math.isfinite(end)]
+            self._found[name] = kind, max(sizes, default=-1.0)
 
     def gradients(self) -> list[Any]:
         """The tensors that the optimizers were given."""

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from smdebug_lite.capture.flight import memory
 from smdebug_lite.tensorflow import values
+
+# What is kept of a bad step is held about so many times over, as it is run again and saved.
+_COPIES = 4
 
 
 @dataclass(slots=True)
@@ -55,7 +60,7 @@ class Reading:
             for number, leaf in enumerate(leaves):
                 name = f"{stem}_{number}" if stem == "input" or leaves[1:] else stem
                 if values.is_torch(leaf) or isinstance(leaf, np.ndarray) or is_dense(leaf):
-                    named[f"batch/{name}"] = values.as_numpy(leaf)
+                    named[f"batch/{name}"] = values.on_host(leaf)
         return named
 
 
@@ -64,9 +69,26 @@ def is_dense(value: Any) -> bool:
     return values.is_tensor(value) and not values.is_torch(value) and values.plain(value) is value
 
 
-def kind_of(array: Any) -> str | None:
-    """The worst that an array holds: "NaN", "inf" or nothing."""
-    array = values.as_numpy(array)
-    if "float" not in array.dtype.name or np.isfinite(array).all():
+def can_keep(nbytes: int) -> bool:
+    """Whether the memory budget has room for so much of a step's weights and gradients."""
+    return _COPIES * nbytes <= memory.host_allowance()
+
+
+def kind_of(value: Any) -> str | None:
+    """The worst that a tensor holds: "NaN", "inf" or nothing. It makes no copy."""
+    value = values.read(value)
+    if "float" not in str(value.dtype) or 0 in tuple(value.shape):
         return None
-    return "NaN" if np.isnan(array).any() else "inf"
+    if isinstance(value, np.ndarray | np.generic) or values.is_torch(value):
+        ends = value.min(), value.max()
+    else:
+        tf = sys.modules["tensorflow"]
+        ends = tf.reduce_min(value), tf.reduce_max(value)
+    return kind_between(*(float(values.as_numpy(end)) for end in ends))
+
+
+def kind_between(least: float, most: float) -> str | None:
+    """As `kind_of`, from a tensor's extremes, which a NaN takes over."""
+    if math.isnan(least) or math.isnan(most):
+        return "NaN"
+    return "inf" if least == -math.inf or most == math.inf else None

@@ -7,9 +7,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from smdebug_lite.capture.flight.watching import Watching
+from smdebug_lite.core.faults import guarded
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.executions import Execution, Piece
@@ -28,6 +30,7 @@ class KerasWatcher(Watching, KerasHook):
         "model's train_step and call fit. To save its tensors only, use hook.wrap_tape."
     )
 
+    @guarded
     def watch_model(self, model: Any) -> None:
         """Record this model's calls of `fit` and `evaluate`, with no callback passed."""
         if not values.is_a(model, "Model"):
@@ -35,16 +38,19 @@ class KerasWatcher(Watching, KerasHook):
         if self._flight:
             attaching.attach(model, self)
 
+    @guarded
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         if self._measuring:
             self._measuring.clock.start()
 
+    @guarded
     def on_train_end(self, logs: Logs = None) -> None:
         super().on_train_end(logs)
         if self._measuring:
             self._measuring.clock.rest()
 
+    @guarded
     def on_test_end(self, logs: Logs = None) -> None:
         super().on_test_end(logs)
         if self._measuring and not self._in_epoch:
@@ -58,6 +64,7 @@ class KerasWatcher(Watching, KerasHook):
         self._recall_phase(exception[1])
         super().__exit__(*exception)
 
+    @guarded
     def _recall_phase(self, error: BaseException | None) -> None:
         """Only now is it known that the script did not catch the error."""
         if self._flight and id(error) == self._failed_in[0]:
@@ -124,15 +131,19 @@ class KerasWatcher(Watching, KerasHook):
         watched, measuring, at = self._watched, self._measuring, self._counter.at
         if watched is None or measuring is None or at is None or not self._armed:
             return super()._call(data)
-        try:
-            data = measuring.fetch(watched, at.mode_step, data)
-        except BaseException:
-            self._end_batches()
-            raise
+        attempt = self._faults.attempt
+        if attempt(measuring.will_fetch, watched, at.mode_step, data):
+            try:
+                data = [next(data)]
+            except BaseException as error:
+                if isinstance(error, StopIteration):
+                    attempt(measuring.no_batch_came)
+                self._disarm()
+                attempt(self._take_step_back)
+                raise
+        attempt(measuring.fetched, watched, data)
         if not watched.begun:
-            watched.begin(data)
-            self._running = watched.functions
-            self._forget_names()
+            attempt(self._begin_watching, watched, data)
         running, time_us = watched.functions, self._counter.time_us
         idle = self._current is None and running.ready and not running.several
         was_ready, exact = running.ready, False
@@ -146,7 +157,7 @@ class KerasWatcher(Watching, KerasHook):
         try:
             if exact and watched.outside:
                 call = super()._call
-                logs = self._logs = watched.outside.run(lambda: call(data))
+                logs = self._logs = watched.outside.run(partial(call, data), self._faults)
             else:
                 logs = super()._call(data)
         except BaseException:
@@ -155,12 +166,17 @@ class KerasWatcher(Watching, KerasHook):
                 self._record(watched, at, time_us)  # Keras 2 ends an epoch so, after some steps.
             raise
         self._record(watched, at, time_us)
-        if stopped := self._own_stop():
+        if stopped := attempt(self._own_stop):
             self.close()
             raise stopped
         if self._faults.strict:
             self._faults.raise_if_strict()
         return logs
+
+    def _begin_watching(self, watched: WatchedStep, data: Any) -> None:
+        watched.begin(data)
+        self._running = watched.functions
+        self._forget_names()
 
     def _record(self, watched: WatchedStep, at: Any, time_us: int) -> None:
         try:
@@ -172,11 +188,11 @@ class KerasWatcher(Watching, KerasHook):
     def _run(self, running: StepFunctions, piece: Piece) -> Any:
         if self._measuring:
             self._measuring.ran_alone = True
-        with self._sampling(running, piece):
+        with self._faults.shielding(self._sampling, running, piece):
             return super()._run(running, piece)
 
     def _run_whole(self, running: StepFunctions, execution: Execution) -> Any:
-        with self._sampling(running, None):
+        with self._faults.shielding(self._sampling, running, None):
             return super()._run_whole(running, execution)
 
     def _sampling(self, running: StepFunctions, piece: Piece | None) -> Any:
