@@ -103,6 +103,13 @@ def differences(bare: Outcome, ours: Outcome) -> list[str]:
     return [f"{name}: {a!r} became {b!r}" for name, (a, b) in pairs.items() if a != b]
 
 
+def own_failures(ours: Outcome) -> list[str]:
+    """A recorder that has failed, or has seen nothing, does no harm either. That must not pass."""
+    failed = re.findall(r".*(?:failed \(|Problems:|model unwatched).*", ours.our_lines)
+    unseen = ["nothing was recorded"] * ("Recording to" not in ours.our_lines)
+    return [*(f"our own failure: {line}" for line in failed), *unseen]
+
+
 def allowed_seconds(bare: Outcome, steps: int) -> float:
     """The budget, the allowance and the steps' fixed cost, for a job of so many steps."""
     allowance = max(ALLOWANCE_SECONDS, ALLOWANCE_STEPS * bare.seconds / steps)

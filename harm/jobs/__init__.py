@@ -1,6 +1,8 @@
 """Ordinary jobs, each of a kind that a recorder can harm. Each prints its results.
 
-A job's first argument is its size, where 1 is the usual.
+    python harm/jobs/on_host.py SIZE KIND...
+
+A size of 1 is the usual. The last line gives the number of steps.
 """
 
 from __future__ import annotations
@@ -8,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 Model = TypeVar("Model")
@@ -34,3 +36,8 @@ def print_digest(arrays: Iterable[Any]) -> None:
     for array in arrays:
         digest.update(array)
     print("results", digest.hexdigest()[:16])
+
+
+def main(jobs: dict[str, Callable[[], int]]) -> None:
+    """Run the kinds that the command names. Each returns its number of steps."""
+    print("steps", sum(jobs[kind]() for kind in sys.argv[2:]))

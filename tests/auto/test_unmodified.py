@@ -9,7 +9,7 @@ import torch
 import smdebug_lite.pytorch as smd
 from smdebug_lite import watch
 from smdebug_lite.auto.automatic import watch_script
-from smdebug_lite.pytorch.watching import surroundings
+from smdebug_lite.pytorch import census
 from smdebug_lite.trials import create_trial
 from tests.auto import jobs
 
@@ -27,9 +27,9 @@ def automatic():
 
 @pytest.fixture
 def searches(monkeypatch):
-    """Grows with each search of the heap for an optimizer's models."""
-    made, search = [], surroundings.models_updated_by
-    monkeypatch.setattr(surroundings, "models_updated_by", lambda p: made.append(1) or search(p))
+    """Grows with each look for an optimizer's models."""
+    made, search = [], census.models_updated_by
+    monkeypatch.setattr(census, "models_updated_by", lambda p: made.append(1) or search(p))
     return made
 
 

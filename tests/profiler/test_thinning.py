@@ -15,7 +15,7 @@ STEP = "Step:ModeKeys.TRAIN"
 CPU = Metric("cpu", "total", "TotalCPUUtilization")
 
 
-def thinned(numbers, wait_us=lambda number: 0, wanted=()):
+def thinned(numbers, wait_us=lambda number: 0):
     """What is written of steps of 10 ms, which reach the thinner in uneven batches."""
     spans, now = [], 1
     for number in numbers:
@@ -25,7 +25,7 @@ def thinned(numbers, wait_us=lambda number: 0, wanted=()):
         now += 10_000
     thinner, kept, rng, start = SpanThinner(), [], random.Random(0), 0
     while start < len(spans):
-        kept += thinner.thin(spans[start : (start := start + rng.randint(1, 99))], wanted)
+        kept += thinner.thin(spans[start : (start := start + rng.randint(1, 99))])
     kept += thinner.rest()
     assert set(Counter(span[5] for span in kept).values()) == {2}  # Whole steps, and each once.
     return {span[5][2]: (span[6] or {}).get("stands_for", 1) for span in kept if span[0] == STEP}
@@ -39,9 +39,9 @@ def test_each_doubling_keeps_as_many_steps_and_they_stand_for_all():
     assert sum(kept.values()) == 1 << 15
 
 
-def test_outliers_are_kept_with_the_step_before_and_so_are_profiled_steps():
-    kept = thinned(range(9000), lambda n: 90_000 * (n == 8300), wanted=[range(8400, 8403)])
-    assert [s for s in kept if 8200 <= s < 8440 and not kept[s]] == [8299, 8300, 8400, 8401, 8402]
+def test_outliers_are_kept_with_the_step_before():
+    kept = thinned(range(9000), lambda n: 90_000 * (n == 8300))
+    assert [s for s in kept if 8200 <= s < 8440 and not kept[s]] == [8299, 8300]
 
 
 def test_frequent_outliers_do_not_undo_the_thinning_or_hide_a_far_worse_one():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from harm.stand_in import StandIn
 from smdebug_lite.pytorch import Hook, SaveConfig, create_trial
 
 
@@ -35,3 +36,21 @@ def finish():
         return create_trial(hook.out_dir)
 
     return close_and_open
+
+
+@pytest.fixture
+def stand_in():
+    """CPU tensors pass for a GPU's. The test fails if a real one would have objected."""
+    installed = StandIn().install()
+    yield installed
+    installed.remove()
+    assert installed.violations == []
+
+
+@pytest.fixture
+def gpu(request):
+    """The device to train on: a GPU, or else the CPU with the stand-in."""
+    if torch.cuda.is_available():
+        return "cuda"
+    request.getfixturevalue("stand_in")
+    return "cpu"

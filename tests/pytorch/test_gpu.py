@@ -1,4 +1,4 @@
-"""The CUDA path. Skipped where there is no GPU."""
+"""Saving from a GPU; or, where there is none, from the stand-in."""
 
 import copy
 
@@ -10,26 +10,26 @@ from torch import nn
 from smdebug_lite.pytorch import ReductionConfig
 from tests.pytorch.toys import Mlp, assert_saved, batch, sgd, states_without_hook, train
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.mark.parametrize("buffer_bytes", [1 << 20, 1 << 28])
-def test_values_equal_those_of_a_run_without_the_hook(hooked, finish, buffer_bytes):
-    model = Mlp(width=100_000).cuda()
-    expected = states_without_hook(copy.deepcopy(model), 4, "cuda")
+def test_values_equal_those_of_a_run_without_the_hook(gpu, hooked, finish, buffer_bytes):
+    model = Mlp(width=100_000).to(gpu)
+    expected = states_without_hook(copy.deepcopy(model), 4, gpu)
     hook = hooked(model, max_buffer_bytes=buffer_bytes)
-    train(model, sgd(model), 4, device="cuda")
+    train(model, sgd(model), 4, device=gpu)
     trial = finish(hook)
     for step, values in enumerate(expected):
         assert_saved(trial, step, values)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_reductions_on_the_device(hooked, finish, dtype):
+def test_reductions_on_the_device(gpu, hooked, finish, dtype):
     model, values = nn.Identity(), (torch.randn(5_000_000) + 3).to(dtype)
     config = ReductionConfig(["mean", "std", "min"], ["max"], ["l2"])
     hook = hooked(model, include_regex="output", reduction_config=config)
-    model(values.cuda())
+    model(values.to(gpu))
     exact = values.double().numpy()
     assert finish(hook).tensor("Identity_output_0").reduction_values(0) == pytest.approx(
         {
@@ -43,6 +43,7 @@ def test_reductions_on_the_device(hooked, finish, dtype):
     )
 
 
+@needs_gpu
 @pytest.mark.parametrize("reductions", [None, ReductionConfig(["mean"])])
 def test_the_training_thread_never_waits_for_the_gpu(hooked, finish, reductions):
     model, x = Mlp().cuda(), batch(0, "cuda")
@@ -61,6 +62,7 @@ def test_the_training_thread_never_waits_for_the_gpu(hooked, finish, reductions)
     assert trial.tensor("scalar/loss").value(4) == loss.item()
 
 
+@needs_gpu
 def test_a_value_made_late_on_a_side_stream_is_waited_for(hooked, finish):
     model = nn.Identity()
     hook = hooked(model, include_regex="output")

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from harm.stand_in import StandIn
 from smdebug_lite.pytorch.watching import Watcher
 from smdebug_lite.trials import create_trial
 
@@ -11,15 +12,19 @@ def seeded():
 
 
 @pytest.fixture(params=["at once", "late"])
-def reads(request, monkeypatch):
-    """Runs a test twice: the second time, values arrive two steps late, as from a GPU."""
-    if request.param == "late":
-        monkeypatch.setenv("SMDEBUG_LATE_READS", "1")
-    return request.param
+def reads(request):
+    """Runs a test twice: the second time on the stand-in for a GPU, where values arrive late."""
+    if request.param == "at once":
+        yield request.param
+        return
+    stand_in = StandIn().install()
+    yield request.param
+    stand_in.remove()
+    assert stand_in.violations == []
 
 
 @pytest.fixture
-def watched(tmp_path):
+def watched(tmp_path, reads):
     """Runs `job(hook)` with these models watched, and opens the run."""
 
     def run(job, *models, **options):

@@ -56,13 +56,48 @@ def test_a_capture_that_cannot_fit_is_skipped(watched):
     assert incident.evidence["bytes_not_saved"] == 2 * sum(p.nbytes for p in model.parameters())
 
 
-def test_a_slowdown_profiles_the_next_steps(watched, tmp_path):
+def test_a_slowdown_is_noted_and_starts_no_profiler(watched, tmp_path):
+    def slow_from_40(step):
+        assert not torch.autograd._profiler_enabled()
+        time.sleep(0.3 * (40 <= step < 46))
+
     model = Mlp()
-    slow_from_40 = lambda k: time.sleep(0.3 * (40 <= k < 46))  # noqa: E731
     trial = watched(lambda hook: train(model, sgd(model), 52, slow_from_40), model)
     (incident,) = [i for i in trial.incidents() if i.kind == "slowdown"]
-    assert incident.step in (39, 40) and len(incident.evidence["profiled_steps"]) == 3
-    assert len(list((tmp_path / "run/framework").rglob("*trace.json.gz"))) == 1
+    assert incident.step in range(38, 42) and incident.evidence["seconds"] >= 0.3
+    assert not list((tmp_path / "run/framework").rglob("*trace.json.gz"))
+
+
+def test_spikes_leave_room_for_a_nan(watched):
+    model = Mlp()
+    nbytes = batch(0).nbytes + 2 * sum(p.nbytes for p in model.parameters())
+
+    def job(hook):
+        spiking(model, 160, {30, 150})
+        model(batch(0) * torch.nan).sum().backward()
+
+    first, second, nan = watched(job, model, max_capture_bytes=2 * nbytes).incidents()
+    assert (len(first.saved), second.saved) == (1 + 2 * len(list(model.parameters())), [])
+    assert (nan.kind, nan.batch_saved) == ("non_finite", True)
+
+
+def test_a_spike_with_a_sparse_gradient_is_captured_for_its_owner_alone(watched, tmp_path):
+    model, rows = torch.nn.Embedding(50, 2, sparse=True), torch.tensor([3, 7])
+
+    def job(hook):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        for step in range(31):
+            optimizer.zero_grad()
+            (model(rows) - (100 if step == 30 else 5)).square().mean().backward()
+            optimizer.step()
+
+    trial = watched(job, model, include_collections=["weights"])
+    assert (
+        trial.tensor("capture/gradient/weight").value(30) == model.weight.grad.to_dense().numpy()
+    ).all()
+    assert trial.tensor("capture/batch/input_0").value(30).tolist() == [3, 7]
+    ordinary, captured = sorted((tmp_path / "run/events").rglob("*.tfevents"))
+    assert (ordinary.stat().st_mode & 0o44, captured.stat().st_mode & 0o777) == (0o44, 0o600)
 
 
 def test_a_stalled_step_dumps_every_stack(watched, tmp_path):
@@ -82,7 +117,7 @@ def test_a_stalled_step_dumps_every_stack(watched, tmp_path):
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_running_out_of_memory_leaves_a_finding_even_if_caught(watched, phase):
+def test_running_out_of_memory_leaves_a_finding_even_if_caught(watched, phase, reads):
     def too_much(*args):
         torch.empty(1 << 55)
 
@@ -101,7 +136,7 @@ def test_running_out_of_memory_leaves_a_finding_even_if_caught(watched, phase):
     (incident,) = watched(job, model).incidents()
     assert (incident.kind, incident.step, incident.phase) == ("out_of_memory", 3, phase)
     assert incident.evidence["batch_shapes"] == [[5, 4]]
-    assert list(incident.evidence["memory_bytes"]) == ["0", "1", "2"]
+    assert list(incident.evidence["memory_bytes"]) == ["0", "1", "2"][: 2 if reads == "late" else 3]
 
 
 @given(
@@ -111,15 +146,34 @@ def test_running_out_of_memory_leaves_a_finding_even_if_caught(watched, phase):
 )
 def test_probes_settle_within_the_budget_at_powers_of_two(step_seconds, costs, share):
     plan, probes = budget.Budget(share), (budget.GRADIENTS, budget.PARAMETERS, budget.ACTIVATIONS)
-    plan._steps = 1 << 24  # Long after the floor has faded.
     for _ in range(400):
         plan.step_took(step_seconds)
+    plan.charge(plan.seconds_for_incident())  # The allowance is used up.
     for probe, cost in 2 * list(zip(probes, costs, strict=True)):
         plan.spent(probe, cost * step_seconds)
     spacings = np.array([plan.spacing(probe) for probe in probes])
     assert not (spacings & (spacings - 1)).any()
     assert (costs / spacings).sum() <= share * 1.001
     assert spacings[0] == 1 or (costs / spacings).sum() >= share / 4
+
+
+@given(
+    step_seconds=st.floats(1e-4, 10),
+    costs=st.tuples(*[st.floats(1e-5, 30)] * 3),
+    steps=st.integers(1, 3000),
+)
+def test_no_probe_however_costly_overdraws_the_budget(step_seconds, costs, steps):
+    plan, probes = budget.Budget(0.01), (budget.GRADIENTS, budget.PARAMETERS, budget.ACTIVATIONS)
+    spent = 0
+    for probe, cost in zip(probes, costs, strict=True):
+        plan.expect(probe, cost)
+    for step in range(steps):
+        for probe, cost in zip(probes, costs, strict=True):
+            if plan.due(probe, step):
+                plan.spent(probe, cost)
+                spent += cost
+        plan.step_took(step_seconds)
+        assert spent <= 0.01 * (step + 1) * step_seconds + max(2, 3 * step_seconds)
 
 
 def test_the_tables_of_layers_thin_out_as_they_fill_the_disk():

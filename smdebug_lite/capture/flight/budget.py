@@ -54,9 +54,7 @@ class Budget:
     def due(self, probe: str, step: int, turns: int = 1) -> bool:
         """Whether to run a probe. Where optimizers take `turns`, each of them is sampled."""
         own = self._probes[probe]
-        return step % own.spacing < turns and (
-            own.seconds is not None or self.can_afford(own.guess)
-        )
+        return step % own.spacing < turns and self.can_afford(own.seconds or own.guess)
 
     def expect(self, probe: str, seconds: float) -> None:
         """A guess of a probe's cost, which holds it back until that can be paid."""
@@ -109,8 +107,7 @@ class Budget:
 
     def _space_out(self) -> None:
         spare = self._routine_seconds()
-        # A debt, as from a replay, is paid off at half the rate.
-        left = self._share * self._step_seconds / (1 if spare > 0 else 2)
+        left = self._share * self._step_seconds
         # The global gradient norm comes first. Each later probe gets a part of what is left.
         for name, part in ((GRADIENTS, 0.6), (PARAMETERS, 0.6), (ACTIVATIONS, 1.0)):
             probe = self._probes[name]
