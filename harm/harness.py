@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 import signal
@@ -43,7 +44,7 @@ class Outcome:
     our_lines: str
     seconds: float  # From its start to the script's last line.
     exit_seconds: float  # From there to its end.
-    cpu_seconds: float
+    training_seconds: float  # Without the imports, where the job tells it.
     peak_bytes: float
     device_peak_bytes: float
     helpers_peak_bytes: float  # Our background processes together.
@@ -87,7 +88,10 @@ def run(
             "".join(_OUR_MESSAGE.findall(errors)),
             facts.get("last_line", nan) - facts.get("began", nan),
             ended - facts.get("last_line", nan),
-            *(facts.get(key, nan) for key in ("cpu_seconds", "peak_bytes", "device_peak_bytes")),
+            *(
+                facts.get(key, nan)
+                for key in ("training_seconds", "peak_bytes", "device_peak_bytes")
+            ),
             sum(peak for peak, _ in helpers.values()),
             sum(cpu for _, cpu in helpers.values()),
         )
@@ -112,8 +116,9 @@ def own_failures(ours: Outcome) -> list[str]:
 
 def allowed_seconds(bare: Outcome, steps: int) -> float:
     """The budget, the allowance and the steps' fixed cost, for a job of so many steps."""
-    allowance = max(ALLOWANCE_SECONDS, ALLOWANCE_STEPS * bare.seconds / steps)
-    return TIME_SHARE * bare.seconds + allowance + STEP_SECONDS * steps
+    seconds = 0 if math.isnan(bare.training_seconds) else bare.training_seconds
+    allowance = max(ALLOWANCE_SECONDS, ALLOWANCE_STEPS * seconds / steps)
+    return TIME_SHARE * seconds + allowance + STEP_SECONDS * steps
 
 
 def excesses(bare: Outcome, ours: Outcome, steps: int) -> list[str]:

@@ -8,8 +8,10 @@ A size of 1 is the usual. The last line gives the number of steps.
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -40,4 +42,8 @@ def print_digest(arrays: Iterable[Any]) -> None:
 
 def main(jobs: dict[str, Callable[[], int]]) -> None:
     """Run the kinds that the command names. Each returns its number of steps."""
+    began = time.time()
     print("steps", sum(jobs[kind]() for kind in sys.argv[2:]))
+    if notes := os.environ.get("HARM_NOTES"):
+        with open(os.path.join(notes, f"{os.getpid()}.jsonl"), "a") as file:
+            print(json.dumps({"training_seconds": time.time() - began}), file=file)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
+import torch._dynamo  # The first optimizer would import it, which is no part of any step.
 from torch import Tensor, nn
 
 from harm.jobs import print_digest
@@ -13,7 +15,7 @@ from harm.jobs import print_digest
 def mlp(*widths: int) -> nn.Sequential:
     """Linear layers with ReLUs between them, from a fixed seed."""
     torch.manual_seed(0)
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = pairwise(widths)
     return nn.Sequential(*(part for a, b in pairs for part in (nn.Linear(a, b), nn.ReLU())))[:-1]
 
 

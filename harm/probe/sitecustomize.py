@@ -25,7 +25,7 @@ def _at_exit() -> None:
         peak = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     on_device = cuda.max_memory_allocated() if cuda and cuda.is_initialized() else 0
-    _note(peak_bytes=peak, device_peak_bytes=on_device, cpu_seconds=time.process_time())
+    _note(peak_bytes=peak, device_peak_bytes=on_device)
 
 
 _note(began=time.time(), command=sys.orig_argv[1:])

@@ -110,7 +110,7 @@ class KerasHook(HandedValues, Callback):
         self._train_logs = {}
         super()._start(resume, max_buffer_bytes)
         if self._profiler:
-            attach_for_keras(self._profiler)
+            attach_for_keras(self._profiler, self._faults)
 
     def _knows_length(self) -> bool:
         return bool(self.params and self.params.get("steps"))

@@ -99,12 +99,12 @@ def test_callbacks_that_raise_get_one_warning_each(warned):
 
 
 @pytest.mark.parametrize("stop_on", [True, "non_finite_origin"])
-def test_a_nan_stops_training_at_the_very_next_step(stop_on):
+def test_a_nan_stops_training_before_its_update(stop_on):
     model, done = network(), []
     hook = watch(model, stop_on=stop_on)
     with pytest.raises(TrainingStopped) as stopped:
         train(model, 100, nan_at=7, after_step=done.append)
-    assert done[-1] == 7
+    assert done[-1] == 6 and len(create_trial(hook.out_dir).vitals()) == 8
     assert "NonFiniteOrigin" in stopped.value.reason
     assert has_ended(hook)
     assert hook.findings[0]["step"] == 7

@@ -1,6 +1,7 @@
 """A rank with no framework, which starts at once. The ranks keep in step through small files.
 
 python plain_rank.py STEPS [out=FOLDER] [resume=1] [hang=RANK] [deaf=RANK] [late=RANK]
+    [saves=RANK] [saves_at_end=RANK]
 """
 
 import os
@@ -31,6 +32,11 @@ def collective(step):
         time.sleep(0.002)
 
 
+def save_checkpoint():
+    time.sleep(4)
+    Path("checkpoint").touch()
+
+
 stopping.POLL_SECONDS = 2.5 if is_me("late") else 0.05
 stopping._NOTICE_SECONDS = 0.05
 hook = ToyHook(
@@ -43,6 +49,10 @@ try:
     for step in range(int(sys.argv[1])):
         hook.run(loss=float(step))
         time.sleep(600 if is_me("hang") and step == 3 else 0.01)
+        if is_me("saves") and step == 3:
+            save_checkpoint()
         collective(step)
 finally:
+    if is_me("saves_at_end"):
+        save_checkpoint()
     print(hook.step)

@@ -88,7 +88,7 @@ def test_all_ranks_stop_at_one_step_though_one_hears_of_it_late(tmp_path):
     ranks = start_ranks(tmp_path, RANK, 100_000, "out=run", "late=2", ranks=3)
     stop_once_running(tmp_path, ranks)
     ended, trial = finish(ranks), create_trial(tmp_path / "run")
-    assert [(code, int(out)) for code, out, _ in ended] == [(0, trial.steps()[-1])] * 3
+    assert [(code, int(out)) for code, out, _ in ended] == [(3, trial.steps()[-1])] * 3
     assert trial.loaded_all_steps and "Enough." in ended[0][2]
 
 
@@ -96,7 +96,7 @@ def test_ranks_that_hang_are_ended_at_the_deadline_with_their_run_written(tmp_pa
     ranks = start_ranks(tmp_path, RANK, 100, "out=run", "hang=1", env={"SMDEBUG_STOP_SECONDS": 2})
     stop_once_running(tmp_path, ranks)
     for code, _, err in finish(ranks):
-        assert code == 1 and "has begun no step for 2 s" in err
+        assert code == 3 and "has begun no step for 2 s" in err
     assert create_trial(tmp_path / "run").steps() == [0, 1, 2, 3]
     assert (tmp_path / "run" / layout.END_MARKER).exists()
 
@@ -108,7 +108,7 @@ def test_a_rank_stops_at_the_deadline_if_another_never_answers(tmp_path):
         ((code, _, err),) = finish(ranks[:1])
     finally:
         kill(ranks[1])
-    assert code == 0 and "Only 1 of 2 workers answered" in err
+    assert code == 3 and "Only 1 of 2 workers answered" in err
 
 
 def test_a_wrong_deadline_is_named_before_anything_is_made(tmp_path, monkeypatch):
@@ -120,7 +120,7 @@ def test_a_wrong_deadline_is_named_before_anything_is_made(tmp_path, monkeypatch
 
 def test_an_unchanged_script_is_killed_restarted_and_stopped_in_one_run(tmp_path):
     restarts, stop = ["--max-restarts=1"], ["--stop-on", "NonFiniteOrigin"]
-    out, err = torchrun(tmp_path, RESTARTED, options=restarts, through_run=stop)
+    out, err = torchrun(tmp_path, RESTARTED, options=restarts, through_run=stop, status=1)
     (run,) = (tmp_path / "smdebug_runs").glob("*-train*")
     attempts, trial = read_attempts(LocalStore(str(run))), create_trial(run)
     endings = [(a.number, a.rank, a.signal, a.end_us is not None) for a in attempts]
@@ -139,16 +139,22 @@ def test_an_unchanged_script_is_killed_restarted_and_stopped_in_one_run(tmp_path
     assert "NonFiniteOrigin" in err and "on worker_1" in err
 
 
-@pytest.mark.long
-def test_a_stop_holds_for_the_restart_that_follows_it(tmp_path):
-    script = RANK.read_text().replace(
-        "    print(hook.step)", "    sys.exit(not hook._counter.attempt_number)"
-    )
-    job = start_torchrun(tmp_path, script, 100_000, "out=run", options=["--max-restarts=1"])
+def test_a_stop_fails_torchrun_and_no_restarted_rank_trains(tmp_path):
+    job = start_torchrun(tmp_path, RANK, 100_000, "out=run", options=["--max-restarts=1"])
     stop_once_running(tmp_path, [job])
     ((code, _, err),) = finish([job])
     attempts = read_attempts(LocalStore(str(tmp_path / "run")))
-    assert code == 0 and "Enough." in err and [a.number for a in attempts] == [0, 0, 1, 1]
+    assert code == 1 and "Enough." in err and [a.number for a in attempts][:3] == [0, 0, 1]
+    assert all(attempt.next_step == attempt.first_step for attempt in attempts[2:])
+
+
+@pytest.mark.parametrize("when", ["saves", "saves_at_end"])
+def test_no_rank_is_ended_or_exits_while_another_writes_a_checkpoint(tmp_path, when):
+    options = "out=run", f"{when}=1"
+    ranks = start_ranks(tmp_path, RANK, 100_000, *options, env={"SMDEBUG_STOP_SECONDS": 2})
+    stop_once_running(tmp_path, ranks)
+    ((code, _, err),), was_saved = finish(ranks[:1]), (tmp_path / "checkpoint").exists()
+    assert (code, was_saved, finish(ranks[1:])[0][0]) == (3, True, 3) and "Ending it" not in err
 
 
 @pytest.mark.long

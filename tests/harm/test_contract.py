@@ -1,4 +1,4 @@
-"""The same results, output and exit status as the bare run. `python -m harm` has times and peaks."""
+"""The results, output and exit status of the bare run. `python -m harm` has times and peaks."""
 
 import dataclasses
 

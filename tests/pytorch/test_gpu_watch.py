@@ -183,7 +183,7 @@ def test_the_stand_in_objects_to_what_a_gpu_would_punish(stand_in):
     with stand_in.capturing(), pytest.raises(Violation, match="during capture"):
         device.Mark(cpu)
     events = [stand_in.record(cpu, False)]
-    for misuse in (events.clear, events[0].query):
+    for misuse in (events.clear, lambda: events[0].query()):
         if not (child := os.fork()):
             misuse()
             os._exit(0)

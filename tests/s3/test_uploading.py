@@ -3,7 +3,9 @@
 import os
 import shutil
 import threading
+import time
 from dataclasses import replace
+from urllib.parse import parse_qs
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import read_attempt
 from smdebug_lite.storage.index import StepIndex
 from smdebug_lite.storage.places import Places
-from smdebug_lite.storage.s3 import hold, spool, uploader
+from smdebug_lite.storage.s3 import hold, spool, store, uploader
 from smdebug_lite.storage.s3.client import Refused
 from smdebug_lite.storage.s3.mirror import Mirror
 from smdebug_lite.storage.s3.spool import Spool
@@ -300,3 +302,64 @@ def test_an_attempts_end_never_arrives_before_its_last_scalars(bucket, tmp_path,
     assert read_attempt(S3Store(bucket.run), attempt).end_us
     series = layout.series_file(0, 0, "worker_0")
     assert bucket.read(f"run/{series}") == (tmp_path / "a" / series).read_bytes()
+
+
+def test_closing_waits_out_a_burst_of_errors(bucket, server, warned):
+    with ToyHook(bucket.run, **EVERY_STEP) as hook:
+        train(hook, 3)
+        calm = time.monotonic() + 4
+        server.interfere = lambda environ: (503, "SlowDown") if time.monotonic() < calm else None
+    assert_whole(bucket.run, 3)
+    assert not any("Not all has reached" in warning for warning in warned)
+
+
+def test_a_directory_bucket_lists_only_folders(bucket, server, monkeypatch, tmp_path):
+    def refuse(environ):
+        prefix = parse_qs(environ["QUERY_STRING"]).get("prefix", ["/"])[0]
+        return None if prefix.endswith("/") else (400, "InvalidRequest")
+
+    # Under a directory bucket's real name, boto3 would ask this server for a session.
+    monkeypatch.setattr(store, "_DIRECTORY_BUCKETS", (bucket.name,))
+    server.interfere = refuse
+    assert main(["sync", record(tmp_path / "run", 2), bucket.run]) == 0
+    assert_whole(bucket.run, 2)
+
+
+def test_a_slow_answer_for_one_address_holds_up_no_other(bucket, server):
+    asked, answered = threading.Event(), threading.Event()
+
+    def stall(environ):
+        if "slow" in environ["QUERY_STRING"]:
+            asked.set()
+            answered.wait(60)
+
+    server.interfere = stall
+    waiting = threading.Thread(target=record, args=[f"{bucket.run}-slow", 1])
+    waiting.start()
+    asked.wait(60)
+    record(bucket.run, 1)
+    assert waiting.is_alive() and not bucket.listing("run-slow/")
+    answered.set()
+    waiting.join()
+    assert_whole(bucket.run, 1)
+
+
+def test_a_folder_that_appears_during_a_pass_is_not_taken_for_a_file(bucket, tmp_path):
+    with ToyHook(tmp_path / "run", **EVERY_STEP) as hook:
+        upload = Upload(LocalStore(hook.out_dir), S3Store(bucket.run), lambda nbytes: None)
+        claim = upload.claim.make  # It comes between the listing and the sending.
+        upload.claim.make = lambda own: (train(hook, 1), hook.flush(), claim(own))
+        upload.send(everything=True)
+        upload.claim.make = claim
+    upload.send(everything=True)
+    assert_whole(bucket.run, 1)
+
+
+def test_batches_that_were_withheld_are_deleted_after_a_week(bucket, own_spool):
+    record_a_batch(own_spool.run.root)
+    uploader.Uploader(own_spool).serve()
+    assert main(["sync"]) == 0 and any(own_spool.batches.walk())
+    for key, _ in own_spool.batches.walk():
+        os.utime(own_spool.batches.path(key), (time.time() - 8 * 86_400,) * 2)
+    record(f"{bucket.run}-2", 1)
+    assert Spool.all() == [] and not leaks(bucket)

@@ -32,9 +32,9 @@ def is_bare(model):
     return not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
 
 
-def wait_for_stop_request(hook):
-    """Ask the job to stop, as `check --stop` does, and wait until it has heard."""
-    request_stop(LocalStore(hook.out_dir), "A test asks.")
+def wait_for_stop_request(hook, fault=False):
+    """Ask the job to stop, as `job.stop()` does or, for a fault, a rule, and wait until it has heard."""
+    request_stop(LocalStore(hook.out_dir), "A test asks.", fault)
     deadline = time.monotonic() + 60
     while not hook._stop.requested:
         assert time.monotonic() < deadline

@@ -9,6 +9,7 @@ from pytest import approx
 from transformers import Trainer, TrainerCallback
 
 from smdebug_lite import SaveConfig, modes
+from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.trainers.huggingface import WatchCallback
 from smdebug_lite.trials import create_trial
@@ -141,11 +142,14 @@ def test_a_second_train_starts_from_zero_in_a_run_of_its_own():
     assert column(create_trial("run-2"), "loss") == approx(ours(twice, "loss"))
 
 
-def test_a_nan_is_traced_and_stops_the_trainer_gracefully():
+def test_a_nan_is_traced_and_stops_the_trainer_before_it_saves():
     model, heard = gpt2(), []
     spoil(model.transformer.h[0].mlp.c_fc, call=2)  # The first of the second update's two.
     callback = WatchCallback("run", stop_on="NonFiniteOrigin", on_finding=heard.append)
-    assert trainer(callback, model=model).train().global_step == 2
+    with pytest.raises(TrainingStopped) as stopped:
+        trainer(callback, model=model, save_strategy="steps", save_steps=1).train()
+    assert stopped.value.code == 3 and all(p.isfinite().all() for p in model.parameters())
+    assert [path.name for path in Path("checkpoints").iterdir()] == ["checkpoint-1"]
     expected = [("NonFiniteOrigin", 1, "transformer.h.0.mlp.c_fc")]
     assert [(f["rule"], f["step"], f["where"]) for f in heard] == expected
     assert callback.hook.findings[0]["rule"] == "NonFiniteOrigin"
@@ -158,6 +162,14 @@ def test_a_stop_request_lets_the_trainer_evaluate_and_save():
     assert stopped.train().global_step == 2
     assert Path("checkpoints/checkpoint-2").exists()
     assert create_trial("run").vitals("evaluation").steps.tolist() == [1, 1]
+
+
+def test_a_rules_stop_request_keeps_the_trainer_from_saving():
+    callback = WatchCallback("run")
+    asking = After(1, lambda: wait_for_stop_request(callback.hook, fault=True))
+    with pytest.raises(TrainingStopped):
+        trainer(callback, asking, save_strategy="epoch").train()
+    assert not list(Path().glob("checkpoints/*")) and create_trial("run").loaded_all_steps
 
 
 def test_steps_that_the_scaler_skips_are_counted_as_the_trainer_counts_them():

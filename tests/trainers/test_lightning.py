@@ -10,6 +10,7 @@ from pytest import approx
 from torch import nn
 
 from smdebug_lite import SaveConfig, modes
+from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.trainers import pytorch_lightning as older_name
 from smdebug_lite.trainers.lightning import WatchCallback
 from smdebug_lite.trials import create_trial
@@ -235,14 +236,15 @@ def test_validation_with_gradients_is_no_training_and_its_returned_loss_counts()
     assert trial.vitals("evaluation")["loss"].tolist() == [7, 8, 7, 8]
 
 
-def test_under_its_older_name_a_nan_is_traced_and_stops_the_trainer_gracefully():
+def test_under_its_older_name_a_nan_is_traced_and_stops_the_script():
     class Older(Steps, pytorch_lightning.LightningModule):
         pass
 
     callback = older_name.WatchCallback("run", stop_on="NonFiniteOrigin")
     stopped = trainer(callback, package=pytorch_lightning, accumulate_grad_batches=2)
-    stopped.fit(Older(), batches(8, spoiled=2), batches(2))
-    assert (stopped.global_step, stopped.state.status) == (2, "finished")
+    with pytest.raises(TrainingStopped):
+        stopped.fit(model := Older(), batches(8, spoiled=2), batches(2))
+    assert stopped.global_step == 1 and all(p.isfinite().all() for p in model.parameters())
     finding = callback.hook.findings[0]
     assert (finding["rule"], finding["step"]) == ("NonFiniteOrigin", 1)
     assert finding["where"] == "input batch"

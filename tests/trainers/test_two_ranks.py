@@ -35,7 +35,10 @@ rank = torch.distributed.get_rank()
 endless = trainer(callback, max_steps=1_000_000, **options)
 if rank == 1:
     spoil(endless.model.transformer.h[0].mlp.c_fc, 2)
-last = endless.train("checkpoints/checkpoint-6").global_step
+try:
+    endless.train("checkpoints/checkpoint-6")
+except SystemExit:
+    last = endless.state.global_step
 with open(f"rank{rank}.json", "w") as file:
     json.dump({"losses": list(logged(watched, "loss").values()), "last": last}, file)
 torch.distributed.destroy_process_group()
@@ -60,9 +63,11 @@ losses = model.all_gather(torch.tensor(model.losses)[:, 1]).mean(0)
 watched.fit_loop.max_epochs = 1_000_000
 if watched.global_rank == 1:
     model.net.register_forward_pre_hook(lambda _, args: args[0] / (watched.global_step != 7))
-watched.fit(model, batches(6), batches(2))
-with open(f"rank{watched.global_rank}.json", "w") as file:
-    json.dump({"losses": losses.tolist(), "last": watched.global_step}, file)
+try:
+    watched.fit(model, batches(6), batches(2))
+except SystemExit:
+    with open(f"rank{watched.global_rank}.json", "w") as file:
+        json.dump({"losses": losses.tolist(), "last": watched.global_step}, file)
 watched.strategy.barrier()
 """
 

@@ -1,0 +1,134 @@
+"""What the recorder keeps alive or copies, counted in tensors and not in pages."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from smdebug_lite.auto.automatic import watch_script
+from smdebug_lite.profiler.heap import heap_meter
+from smdebug_lite.trials import create_trial
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """Runs a job under the automatic watcher, and opens the run."""
+
+    def run(job):
+        watcher = watch_script(tmp_path / "run")
+        gc.collect()
+        gc.disable()  # A cycle must not be what frees a tensor.
+        try:
+            job()
+        finally:
+            gc.enable()
+            watcher.close()
+        trial = create_trial(watcher.out_dir)
+        assert not trial.faults()
+        return trial
+
+    return run
+
+
+class Box:
+    def __init__(self, x):
+        self.x = x
+
+
+class Unboxing(nn.Linear):
+    def forward(self, given):
+        return super().forward(given.x if isinstance(given, Box) else given)
+
+
+@pytest.mark.parametrize("kind", ["large", "object", "slice", "local"])
+def test_no_batch_outlives_its_step(recorded, kind):
+    def job():
+        model = Unboxing(1024, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        for step in range(26):
+            data = torch.ones(8 if kind == "object" else 16_384, 1024)
+            batch = {"object": Box(data), "slice": data[:4], "local": data[:4]}.get(kind, data)
+            alive = weakref.ref(batch if kind == "object" else data)
+            # A spike has the function's variables looked at.
+            (model(batch).square().mean() * (1 + 99 * (kind == "local" and step == 24))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            del data, batch
+            assert alive() is None
+
+    assert len(recorded(job).incidents()) >= (kind == "local")
+
+
+def test_a_batch_too_large_to_keep_is_still_looked_into(recorded):
+    def job():
+        model, x = nn.Linear(1024, 1), torch.ones(50_000, 1024)
+        optimizer, x[49_999, 5] = torch.optim.SGD(model.parameters(), 0), torch.nan
+        model(x).sum().backward()
+        optimizer.step()
+
+    (incident,) = recorded(job).incidents()
+    assert (incident.phase, incident.evidence["rows"]) == ("batch", [49_999])
+
+
+class Deep(nn.Module):
+    """Its activations take 256 MiB, or 16 under checkpointing."""
+
+    def __init__(self, checkpointed):
+        super().__init__()
+        widened = (
+            nn.Sequential(nn.Linear(4, 1024), nn.Tanh(), nn.Linear(1024, 4)) for _ in range(32)
+        )
+        self.blocks, self.gain, self.checkpointed = nn.ModuleList(widened), 0.0, checkpointed
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x)
+            USED.append(heap_meter()())
+        return (x.abs() * self.gain).exp()
+
+
+USED = []
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+def test_a_replay_keeps_no_graph(recorded, scaled):
+    peaks = []
+
+    def job():
+        model, scaler = Deep(checkpointed=not scaled), torch.amp.GradScaler("cpu", enabled=scaled)
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        for step in range(4):
+            model.gain = 1e9 if step == 2 else 0.0
+            USED.clear()
+            scaler.scale(model(torch.randn(2048, 4)).mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            peaks.append((max(USED), len(USED)))
+
+    incidents = recorded(job).incidents()
+    assert [i.evidence["operation"] for i in incidents] == ["exp"] * (not scaled)
+    assert peaks[2][1] == 64  # It was replayed.
+    assert max(peak for peak, _ in peaks[2:]) - peaks[1][0] < 64 * MIB
+
+
+def test_a_replay_never_writes_to_the_jobs_weights(recorded):
+    class Averaging(nn.Linear):
+        def forward(self, x):
+            self.bias.data.add_(1)
+            return super().forward(x).log()
+
+    model = Averaging(2, 2)
+    nn.init.constant_(model.bias, -100)
+
+    def job():
+        torch.optim.SGD(model.parameters(), 0)
+        model(torch.ones(1, 2)).sum().backward()
+
+    (incident,) = recorded(job).incidents()
+    assert model.bias.tolist() == [-99, -99] and "would change the job's own" in incident.message
