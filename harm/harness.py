@@ -88,10 +88,9 @@ def run(
             "".join(_OUR_MESSAGE.findall(errors)),
             facts.get("last_line", nan) - facts.get("began", nan),
             ended - facts.get("last_line", nan),
-            *(
-                facts.get(key, nan)
-                for key in ("training_seconds", "peak_bytes", "device_peak_bytes")
-            ),
+            facts.get("training_seconds", nan),
+            facts.get("peak_bytes", nan),
+            facts.get("device_peak_bytes", nan),
             sum(peak for peak, _ in helpers.values()),
             sum(cpu for _, cpu in helpers.values()),
         )

@@ -16,7 +16,7 @@ def mlp(*widths: int) -> nn.Sequential:
     """Linear layers with ReLUs between them, from a fixed seed."""
     torch.manual_seed(0)
     pairs = pairwise(widths)
-    return nn.Sequential(*(part for a, b in pairs for part in (nn.Linear(a, b), nn.ReLU())))[:-1]
+    return nn.Sequential(*[part for a, b in pairs for part in (nn.Linear(a, b), nn.ReLU())][:-1])
 
 
 def train(

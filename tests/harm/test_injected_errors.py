@@ -1,6 +1,7 @@
 """No failure of ours passes into a job: one is injected at every entry, and beneath it."""
 
 import contextlib
+import functools
 import itertools
 
 import numpy as np
@@ -28,8 +29,20 @@ PASSAGES = {
         "watching/watcher": "_call _run _record",
         "watching/outside": "run",
         "watching/inside": "unpacked",
+        "watching/spying": "remove",
     }.items()
     for name in names.split()
+}
+# These check an argument, catch errors, or take our own hooks away.
+PASSAGES |= {
+    "core/patches.py:undo",
+    "tensorflow/values.py:is_optimizer",
+    "tensorflow/values.py:is_a",
+}
+PASSAGES |= {
+    "auto/automatic.py:_contained",
+    "pytorch/hiding.py:_lift",
+    "pytorch/attach.py:__init__",
 }
 
 
@@ -60,13 +73,26 @@ def torch_job(hook=None):
     return judged, [parameter.tolist() for parameter in model.parameters()]
 
 
-def keras_job(hook=None, per_call=1):
+@functools.cache
+def keras_model(per_call):
+    """Shared by all runs, which saves tracing its step for each."""
     import keras
 
-    keras.utils.set_random_seed(0)
-    model, x = keras.Sequential([keras.Input([3]), keras.layers.Dense(1)]), np.eye(6, 3, dtype="f")
+    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(1)])
     model.compile("sgd", "mse", steps_per_execution=per_call)
-    options = {"batch_size": 2, "verbose": 0, "callbacks": [hook] if hook else None}
+    return model
+
+
+def keras_job(hook=None, per_call=1):
+    model, x = keras_model(per_call), np.eye(6, 3, dtype="f")
+    model.set_weights([np.ones((3, 1)), np.zeros(1)])
+    x = x[: 4 + 2 * (per_call > 1)]
+    options = {
+        "batch_size": 2,
+        "shuffle": False,
+        "verbose": 0,
+        "callbacks": [hook] if hook else None,
+    }
     history = model.fit(x, x[:, :1], validation_data=(x[:2], x[:2, :1]), **options).history
     return history, [weight.tolist() for weight in model.get_weights()]
 
@@ -107,8 +133,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("deep", [False, pytest.param(True, marks=pytest.mark.long)])
-@pytest.mark.parametrize("case", CASES)
+QUICK = [(case, False) for case in CASES if case != "several steps a call"]
+LONG = [run for run in itertools.product(CASES, (False, True)) if run not in QUICK]
+
+
+@pytest.mark.parametrize(
+    ("case", "deep"), QUICK + [pytest.param(*run, marks=pytest.mark.long) for run in LONG]
+)
 def test_a_job_ends_with_its_own_results(case, deep, tmp_path):
     job, make, is_given = CASES[case]
     expected, numbers = job(), itertools.count()

@@ -112,7 +112,9 @@ def test_a_replay_keeps_no_graph(recorded, scaled):
             peaks.append((max(USED), len(USED)))
 
     incidents = recorded(job).incidents()
-    assert [i.evidence["operation"] for i in incidents] == ["exp"] * (not scaled)
+    assert [i.message[:26] for i in incidents] == ["In the forward pass, `exp`"] * (not scaled), [
+        i.message for i in incidents
+    ]
     assert peaks[2][1] == 64  # It was replayed.
     assert max(peak for peak, _ in peaks[2:]) - peaks[1][0] < 64 * MIB
 

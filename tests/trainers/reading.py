@@ -33,7 +33,7 @@ def is_bare(model):
 
 
 def wait_for_stop_request(hook, fault=False):
-    """Ask the job to stop, as `job.stop()` does or, for a fault, a rule, and wait until it has heard."""
+    """Ask the job to stop, as `job.stop()` or a rule does, and wait until it has heard."""
     request_stop(LocalStore(hook.out_dir), "A test asks.", fault)
     deadline = time.monotonic() + 60
     while not hook._stop.requested:

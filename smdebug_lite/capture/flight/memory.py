@@ -5,6 +5,7 @@ The promise is 5% and 64 MiB. Our own code and buffers take some of that.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
 from typing import Any
@@ -41,6 +42,12 @@ def peak_resident_bytes() -> int:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def give_back_free_pages() -> None:
+    """glibc keeps freed blocks resident, and often cannot fit the next tensor into one."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def dense_bytes(value: Any) -> int:

@@ -75,7 +75,8 @@ class KeptCall:
         devices: list[torch.device],
     ) -> None:
         self.name, self.module, self.refusal = name, module, ""
-        self._leaves, self._spec, self._names = [*args, *kwargs.values()], None, list(kwargs)
+        self._leaves, self._names = [*args, *kwargs.values()], list(kwargs)
+        self._spec: Any = None
         self._other_bytes = 0
         if _FLAT.issuperset(map(type, self._leaves)):
             tensors = [leaf for leaf in self._leaves if type(leaf) is Tensor]

@@ -53,7 +53,8 @@ class Limits:
     def __init__(self, where: torch.device | None, seconds: float) -> None:
         self._where, self._deadline = where, time.perf_counter() + seconds
         self.room = int(memory.REPLAY_PART * device.memory_allowance(where))
-        self._highest = device.peak_bytes(where) + self.room
+        self._peak = device.peak_bytes(where)
+        self._highest = self._peak + self.room
 
     def is_out_of_time(self) -> bool:
         """Whether the time is used up."""
@@ -63,8 +64,11 @@ class Limits:
         """Raise if either is passed."""
         if self.is_out_of_time():
             raise Refused("that would take longer than the budget allows")
-        if device.peak_bytes(self._where) > self._highest:
+        if (peak := device.peak_bytes(self._where)) > self._highest:
             raise Refused(_NO_MEMORY)
+        if peak > self._peak:
+            self._peak = peak
+            memory.give_back_free_pages()
 
     def fits(self, nbytes: int) -> bool:
         """Whether so much more can be allocated now."""

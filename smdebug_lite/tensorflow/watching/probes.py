@@ -183,7 +183,8 @@ class Probes:
 
     def _weigh(self) -> tuple[Any, list[Any]]:
         """Only one weight at a time, or on PyTorch a piece of one, is copied to float32."""
-        norms, samples = [], []
+        norms: list[Any] = []
+        samples = []
         for variable, stride in zip(self.parameters, self._strides, strict=True):
             with self._after_all(norms[-1:]):
                 flat = self._flat(variable)

@@ -43,12 +43,13 @@ class Spy(Patches):
         self._tracked: Any = None
         self._target: Any = None
         self._losses: list[Any] = []
-        for metric in model.metrics:
-            if metric.name == "loss":
-                self.set(metric, "update_state", self._tracking(metric.update_state))
-        for optimizer in optimizers:
-            self.set(optimizer, "apply", self._applying(optimizer, optimizer.apply))
+        # All is looked up before anything is patched, so that a failure leaves nothing behind.
+        trackers = (metric for metric in model.metrics if metric.name == "loss")
+        wrappers = [(m, "update_state", self._tracking(m.update_state)) for m in trackers]
+        wrappers += [(o, "apply", self._applying(o, o.apply)) for o in optimizers]
         self._tape = Patch(self._tf.GradientTape, "gradient", self._differentiating)
+        for wrapper in wrappers:
+            self.set(*wrapper)
 
     def loss(self) -> Any:
         """What the metric named "loss" was given; else the sum of what the updates minimised."""
@@ -57,8 +58,10 @@ class Spy(Patches):
         return sum(self._losses[1:], self._losses[0])
 
     def remove(self) -> None:
-        self._tape.undo()
-        super().remove()
+        try:
+            self._tape.undo()
+        finally:
+            super().remove()
 
     def _tracking(self, update_state: Any) -> Any:
         def track(*args: Any, **kwargs: Any) -> Any:
