@@ -93,14 +93,14 @@ def test_a_wrong_folder_is_blamed_on_its_file(tmp_path, monkeypatch, warned, fol
     assert ProfilerConfigParser(path).config is None and "any.json: LocalPath" in warned[0]
 
 
-def test_a_collection_in_other_letter_case_is_named_with_the_right_one(tmp_path):
+def test_a_collection_in_other_letter_case_is_named_with_the_right_one(tmp_path, warned):
     content = {
         "LocalPath": str(tmp_path / "run"),
         "CollectionConfigurations": [{"CollectionName": "Weights"}],
     }
     (tmp_path / "hook.json").write_text(json.dumps(content))
-    with pytest.raises(SMDebugError, match=r"(?s)'Weights'.*Closest: 'weights'"):
-        ToyHook.create_from_json_file(tmp_path / "hook.json").run(w=1.0)
+    ToyHook.create_from_json_file(tmp_path / "hook.json").run(w=1.0)
+    assert "'Weights'" in warned[0] and "Closest: 'weights'" in warned[0]
 
 
 def test_a_catastrophic_metrics_regex_holds_nothing_up(tmp_path):

@@ -85,9 +85,9 @@ class Automatic:
 
     def _patch(self, name: str, module: Any) -> None:
         if name == "torch":
-            from smdebug_lite.auto.optimizers import OptimizerWatch
+            from smdebug_lite.pytorch.discovery import OptimizerWatch
 
-            on_model = partial(self._contained, self._watch)
+            on_model = partial(self._contained, self._watch_trained)
             self._undo.append(OptimizerWatch(on_model, self._torch_hook, self.is_under_run).remove)
         else:
             from smdebug_lite.tensorflow.watching import on_first_fit
@@ -96,6 +96,10 @@ class Automatic:
 
     def _torch_hook(self) -> Any:
         return self.hook if hasattr(self.hook, "register_module") else None
+
+    def _watch_trained(self, model: Any) -> None:
+        if not frameworks.is_keras_model(model):  # That is watched when it is fitted.
+            self._watch(model)
 
     def _watch(self, model: Any) -> None:
         if not self._active:

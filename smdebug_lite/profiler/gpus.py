@@ -1,12 +1,13 @@
 """Readings of this job's NVIDIA GPUs through NVML. One that fails is left out, and costs no other.
 
-A GPU is named as the job sees it: `gpu0` is the first entry of CUDA_VISIBLE_DEVICES. CUDA itself is
-never asked, since a process that has started it cannot use it in a forked child. Nor are NVML's
-figures per process: their process ids are the host's, which mean nothing in a container.
+A GPU is named as the job sees it: `gpu0` is the first entry of CUDA_VISIBLE_DEVICES. Where that is
+unset, only the cards that the job is found to use are its own. CUDA is never started for this,
+since a process that has started it cannot use it in a forked child.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 from collections.abc import Sequence
@@ -42,9 +43,12 @@ class Gpus:
     """The GPUs that this process may use, and then its peers'. With no driver there are none.
 
     `peers_visible` has CUDA_VISIBLE_DEVICES of the host's other ranks, or None where it is unset.
+    `peers` has their process ids.
     """
 
-    def __init__(self, peers_visible: Sequence[str | None] = ()) -> None:
+    def __init__(self, peers_visible: Sequence[str | None] = (), peers: Sequence[int] = ()) -> None:
+        self._pids = {os.getpid(), *peers}
+        self._unproven: set[int] = set()  # Visible, but not yet seen in the job's use.
         self._nvml: Any = None
         self._devices: list[_Device] = []
         given = dict.fromkeys([os.environ.get(environment.VISIBLE_GPUS), *peers_visible])
@@ -67,12 +71,17 @@ class Gpus:
             for device in map(self._device, self._visible_handles(visible, cards)):
                 by_uuid.setdefault(_text(self._get("UUID", device.own)) or id(device.own), device)
         self._devices = list(by_uuid.values())
+        if None in lists:
+            self._unproven = set(range(len(self._devices)))
 
     def read(self, elapsed_s: float) -> list[Reading]:
         """What NVML can tell now."""
+        if self._unproven:
+            self._unproven -= self._in_use()
         return [
             (Metric("gpu", f"gpu{number}", key), value)
             for number, device in enumerate(self._devices)
+            if number not in self._unproven
             for key, value in self._read_device(device).items()
         ]
 
@@ -80,6 +89,16 @@ class Gpus:
         """Give back our use of NVML, which counts its users."""
         if self._nvml is not None:
             _ask(self._nvml, "nvmlShutdown")
+
+    def _in_use(self) -> set[int]:
+        listed = [self._get("ComputeRunningProcesses", device.own) for device in self._devices]
+        users = [None if found is None else {p.pid for p in found} for found in listed]
+        if ours := {n for n, pids in enumerate(users) if pids and pids & self._pids}:
+            return ours
+        # In a container NVML gives the host's process ids. Of other ranks, no more can be known.
+        alone = len(self._pids) == 1
+        busy = (n for n, pids in enumerate(users) if pids and (not alone or _has_context(n)))
+        return {*busy, *(n for n, pids in enumerate(users) if pids is None)}
 
     def _get(self, what: str, *args: Any) -> Any:
         return _ask(self._nvml, f"nvmlDeviceGet{what}", *args)
@@ -146,6 +165,17 @@ class Gpus:
                 f"may sample the wrong one. Set {_ORDER}=PCI_BUS_ID, or list UUIDs in "
                 f"{environment.VISIBLE_GPUS}."
             )
+
+
+def _has_context(number: int) -> bool:
+    """Whether this process works on a device. Before CUDA has been started, the call just fails."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except (OSError, AttributeError):
+        return os.name != "posix"
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    failed = driver.cuDevicePrimaryCtxGetState(number, ctypes.byref(flags), ctypes.byref(active))
+    return not failed and bool(active.value)
 
 
 def _text(value: str | bytes | None) -> str:

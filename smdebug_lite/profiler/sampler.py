@@ -44,8 +44,9 @@ class Sampler:
         self._thread.join(timeout_s)
 
     def _run(self) -> None:
-        gpus = Gpus([peer.visible_gpus for peer in self.peers])
-        makers = _try(gauges.makers, [peer.pid for peer in self.peers])
+        pids = [peer.pid for peer in self.peers]
+        gpus = Gpus([peer.visible_gpus for peer in self.peers], pids)
+        makers = _try(gauges.makers, pids)
         working = [gpus, *filter(None, map(_try, makers or ()))]
         start_us = last_us = now_us()
         stopping = False

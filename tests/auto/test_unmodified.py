@@ -1,6 +1,7 @@
 """Finding and recording the models of a script that does not call `watch`."""
 
 import copy
+import gc
 import signal
 
 import pytest
@@ -58,10 +59,26 @@ def test_an_optimizer_for_each_parameter_costs_one_search(automatic, searches):
 
 
 def test_parameters_of_no_model_are_not_searched_for_again_and_again(automatic, searches):
-    for _ in range(200):
+    crowd = [torch.nn.Linear(1, 1) for _ in range(3000)]
+    for _ in range(500):
         torch.optim.SGD([torch.nn.Parameter(torch.zeros(3))], lr=0.01)
-    assert len(searches) < 100
-    assert automatic.hook is None
+    assert len(searches) < 400 < len(crowd) and automatic.hook is None
+
+
+def test_a_model_for_each_client_searches_no_heap(automatic, monkeypatch):
+    for search in ("get_objects", "get_referrers"):
+        monkeypatch.setattr(gc, search, None)
+    server = network()
+    for _ in range(30):
+        train(copy.deepcopy(server), 2)
+    assert len(recorded(automatic)) == 60 and not create_trial(automatic.out_dir).faults()
+
+
+def test_a_nan_in_the_batch_of_a_scripted_model_is_placed(automatic, warned):
+    train(torch.jit.script(network()), 5, nan_at=3)
+    assert len(recorded(automatic)) == 5 and warned == []
+    (incident,) = create_trial(automatic.out_dir).incidents()
+    assert (incident.step, incident.where) == (3, "input batch")
 
 
 def test_a_model_that_was_copied_after_its_optimizer_was_made_is_found(automatic):
@@ -141,7 +158,7 @@ def test_run_changes_no_weight_and_stops_where_it_is_told_to(tmp_path):
     model = network()
     train(model, 20)
     code, out, err = jobs.finish(process)
-    assert (code, out) == (0, f"{model[0].weight.tolist()}\n"), err
+    assert (code, out) == (3, f"{model[0].weight.tolist()}\n"), err
     assert "Verdict after 23 steps: NonFiniteOrigin at step 22" in err
     assert err.count("Recording to") == 1
     assert create_trial(tmp_path / "run").loaded_all_steps

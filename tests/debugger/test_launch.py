@@ -86,7 +86,7 @@ def test_a_pytorch_job_is_stopped_by_its_rule(start, tmp_path):
     ]
     job = start("my train.py", rules=rules, tensorboard_output_config=TensorBoardOutputConfig("tb"))
     assert (job.status, set(job.rule_statuses.values())) == ("InProgress", {"InProgress"})
-    assert (job.wait(120), job.status) == (0, "Stopped")
+    assert (job.wait(120), job.status) == (3, "Stopped")
     assert list(job.rule_statuses.values()) == ["IssuesFound"] + ["NoIssuesFound"] * 3
     assert [(f.step, f.where) for f in heard] == [(5, "second_relu_output_0")]
     assert "at step 5" in job.rule_job_summary()[0]["StatusDetails"]

@@ -1,6 +1,7 @@
 """NVML is faked, function by function, with the signatures of the installed bindings."""
 
 import inspect
+import os
 import sys
 from types import SimpleNamespace
 
@@ -189,3 +190,21 @@ def test_real_nvml_gives_readings_exactly_if_there_is_a_gpu():
     except pynvml.NVMLError:
         count = 0
     assert len(gpu_values("GPUMemoryUsedBytes")) == count
+
+
+@pytest.mark.parametrize(
+    "users, peers, sampled",
+    [
+        ([[], [os.getpid()], [1]], [], ["gpu1"]),
+        ([[5], [os.getpid()], [1]], [5], ["gpu0", "gpu1"]),
+        ([[], [], [1]], [], []),
+        ([[1], [1], []], [5], ["gpu0", "gpu1"]),  # In a container, the ids are another's.
+    ],
+)
+def test_with_no_list_of_gpus_only_those_in_the_jobs_use_are_read(nvml, users, peers, sampled):
+    running = [[], [], []]
+    nvml.nvmlDeviceGetComputeRunningProcesses = lambda handle: running[handle]
+    gpus = Gpus([None] * len(peers), peers)
+    assert gpus.read(1) == []
+    running[:] = [[SimpleNamespace(pid=pid) for pid in pids] for pids in users]
+    assert sorted({metric.name for metric, _ in gpus.read(1)}) == sampled

@@ -50,7 +50,7 @@ def test_pytorch_finishes_the_step_and_begins_no_other(run, warned):
             optimizer.step()
             updates += 1
     trial = create_trial(run)
-    assert (stopped.value.code, updates, trial.loaded_all_steps) == (0, 4, True)
+    assert (stopped.value.code, updates, trial.loaded_all_steps) == (3, 4, True)
     assert trial.tensor("gradient/Linear_weight").steps() == [0, 1, 2, 3]
     assert warned == ["Stopping before step 4, on request. Enough.[2J"]
     assert model(torch.ones(2, 3)).shape == (2, 1) and not model._forward_pre_hooks
@@ -111,5 +111,5 @@ def test_a_rule_stops_all_workers_of_another_process_at_one_step(run):
             first.kill()
             second.kill()
     trial = create_trial(run)
-    assert (finding.step, first.returncode, second.returncode) == (2, 0, 0)
+    assert (finding.step, first.returncode, second.returncode) == (2, 3, 3)
     assert said == [f"last step {trial.steps()[-1]}\n"] * 2 and trial.loaded_all_steps

@@ -127,7 +127,7 @@ def test_two_ranks_are_stopped_through_s3_at_one_step(bucket, tmp_path, hosts):
         request_stop(S3Store(bucket.run), "Enough.")
     finally:
         ((code, out, err),) = launching.finish([job])
-    assert code == 0 and "on request. Enough." in err and "workers answered" not in err, err
+    assert code != 0 and "on request. Enough." in err and "workers answered" not in err, err
     first, second = map(int, out.split())
     trial = create_trial(bucket.run)
     assert first == second and trial.loaded_all_steps and trial.faults() == {}

@@ -45,7 +45,7 @@ def test_a_monitored_session_stops_before_its_next_run(tmp_path, ask_to_stop):
                 if step == 2:
                     ask_to_stop(hook)
     trial = smd.create_trial(hook.out_dir)
-    assert (stop.value.code, done, trial.loaded_all_steps) == (0, [1, 2, 3], True)
+    assert (stop.value.code, done, trial.loaded_all_steps) == (3, [1, 2, 3], True)
     assert trial.tensor("w:0").values() == {0: 0, 1: 1, 2: 2}
 
 
@@ -65,7 +65,7 @@ def test_a_compiled_tape_step_is_finished_and_the_job_then_exits(tmp_path, ask_t
             if number == 2:
                 ask_to_stop(hook)
     trial = smd.create_trial(hook.out_dir)
-    assert (stop.value.code, float(weight), trial.steps()) == (0, 4, [0, 1, 2])
+    assert (stop.value.code, float(weight), trial.steps()) == (3, 4, [0, 1, 2])
     assert trial.loaded_all_steps and type(step).__call__ is call
 
 

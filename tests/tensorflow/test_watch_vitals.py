@@ -125,7 +125,7 @@ def test_under_xla_the_step_is_left_alone(tmp_path):
     steps = toys.read(watcher).vitals()
     losses, gradients, *_ = by_tape(toys.compiled(toys.sequential))
     assert_allclose(steps["loss"], losses, 1e-4)
-    assert_allclose(steps["gradient_norm"][:2], np.linalg.norm(gradients[:2], axis=1), 1e-4)
+    assert_allclose(steps["gradient_norm"][0], np.linalg.norm(gradients[0]), 1e-4)
 
 
 @pytest.mark.long

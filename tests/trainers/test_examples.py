@@ -33,7 +33,9 @@ def test_lightning_learns_the_digits(example):
 
 
 def test_lightning_stops_at_the_spoiled_image(example):
-    trial = example("lightning_digits.py", "--spoil")
+    with pytest.raises(SystemExit, match="3"):
+        example("lightning_digits.py", "--spoil")
+    trial = create_trial("run")
     (incident,) = (i for i in trial.incidents() if i.kind == "non_finite")
     assert (incident.where, incident.step) == ("input batch", trial.vitals().steps[-1])
 

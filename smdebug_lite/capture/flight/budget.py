@@ -22,6 +22,8 @@ _ROUTINE_PART = 0.45
 # and takes up to this part of what is left. The run's first steps count as one doubling.
 _EARLY_RUNS = {GRADIENTS: 256, PARAMETERS: 16, ACTIVATIONS: 16}
 _EARLY_PART, _FIRST_STEPS = 0.15, 16
+# So short a probe need not be saved up for: its spacing keeps it within the share.
+_SMALL_SECONDS = 0.01
 
 # Whenever the tables of layers have grown by this much, their rows are spaced twice as far apart.
 THINNING_BYTES = 16 << 20
@@ -54,19 +56,21 @@ class Budget:
     def due(self, probe: str, step: int, turns: int = 1) -> bool:
         """Whether to run a probe. Where optimizers take `turns`, each of them is sampled."""
         own = self._probes[probe]
-        return step % own.spacing < turns and self.can_afford(own.seconds or own.guess)
+        if step % own.spacing >= turns:
+            return False
+        seconds = own.guess if own.seconds is None else own.seconds
+        return seconds <= _SMALL_SECONDS or self.can_afford(seconds)
 
     def expect(self, probe: str, seconds: float) -> None:
         """A guess of a probe's cost, which holds it back until that can be paid."""
-        if not self._probes[probe].warm:
-            self._probes[probe].guess = seconds
+        self._probes[probe].guess = seconds
 
     def spent(self, probe: str, seconds: float) -> None:
         """A probe took this long."""
         self.charge(seconds)
         own = self._probes[probe]
         if not own.warm:  # The first run loads code and allocates, so it says little of the rest.
-            own.warm, own.guess = True, seconds
+            own.warm = True
             return
         # It falls at once and rises slowly: a hiccup says little about the next run.
         own.seconds = min(seconds, seconds if own.seconds is None else own.seconds * 1.25)

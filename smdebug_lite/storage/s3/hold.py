@@ -189,8 +189,8 @@ def flush(spool: spools.Spool, on_progress: Callable[[int], None], holder: str =
     sent, quiet_seconds, error = -1, 0.0, ""
     while spool.files.exists(request):
         status = read_note(spool.files, spools.STATUS)
-        if status.get("sent_bytes", 0) > sent:
-            sent, quiet_seconds = status["sent_bytes"], 0.0
+        if (reached := status.get("sent_bytes", 0)) > sent:
+            sent, quiet_seconds = reached, 0.0
             on_progress(sent)
         is_news = (status.get("pass_began") or 0) > asked
         error = status.get("error") or error

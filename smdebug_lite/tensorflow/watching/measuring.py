@@ -24,6 +24,8 @@ from smdebug_lite.tensorflow.watching.stepping import WatchedStep
 
 # Taking one step out of a call that runs several is slow, so at most every so many are split.
 _CALLS_PER_SPLIT = 4
+# To trace the functions that measure a parameter.
+_PARAMETER_SECONDS = 0.008
 
 
 class Measuring:
@@ -78,8 +80,8 @@ class Measuring:
         try:
             if watched.probes is None:
                 watched.probes = Probes(watched, self._faults)
-                tracing = watched.probes.tracing_seconds() * watched.takes_batches
-                self._budget.expect(ACTIVATIONS if watched.inside else PARAMETERS, tracing)
+                self._budget.expect(ACTIVATIONS, watched.probes.tracing_seconds())
+                self._budget.expect(PARAMETERS, _PARAMETER_SECONDS * len(watched.probes.parameters))
             turn: int | None = step
             if watched.functions.several:
                 turn = None if self._calls % _CALLS_PER_SPLIT else self._calls
@@ -87,7 +89,7 @@ class Measuring:
             sees_layers = watched.probes.sees_layers()
             if turn is not None and due(PARAMETERS, turn):
                 # From outside, gradients come from the same side run as the activations.
-                both = sees_layers and (watched.inside is None or due(ACTIVATIONS, turn))
+                both = sees_layers and due(ACTIVATIONS, turn)
                 self.samples = (PARAMETERS, ACTIVATIONS) if both else (PARAMETERS,)
             elif turn is not None and watched.inside and sees_layers and due(ACTIVATIONS, turn):
                 self.samples = (ACTIVATIONS,)
@@ -120,6 +122,7 @@ class Measuring:
                 watched.probes.after_step(sample, alone=piece is not None)
             for probe, seconds in sample.seconds.items():
                 self._budget.spent(probe, seconds)
+                self._budget.expect(probe, 0)  # It has been traced.
         self.clock.switch(STEP)
 
     def after(self, watched: WatchedStep, at: StepId, time_us: int, count: int) -> None:

@@ -129,8 +129,7 @@ class Probes:
             except Unsafe as why:
                 message = f"No activations are recorded: the step is not run twice, because {why}."
                 self._faults.notice("no side run", message)
-            name = ACTIVATIONS if self.watched.inside else PARAMETERS
-            sample.seconds[name] = sample.seconds.get(name, 0) + perf_counter() - start
+            sample.seconds[ACTIVATIONS] = perf_counter() - start
         return sample
 
     def after_step(self, sample: Sample, alone: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,9 +13,11 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from smdebug_lite.auto.frameworks import is_keras_model
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.pytorch import census
+
+# Until a model is found there is no budget. Looks that find none get so much time, and this share.
+_FREE_SECONDS, _SHARE = 0.5, 0.01
 
 
 class OptimizerWatch:
@@ -31,6 +34,7 @@ class OptimizerWatch:
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._first_update: Any = None
         self._updated = False
+        self._rest_until = -math.inf
         self._census = census.Census("never" if from_start else "if quick", self._on_group)
 
     def remove(self) -> None:
@@ -44,19 +48,21 @@ class OptimizerWatch:
         given = (p for group in optimizer.param_groups[-1:] for p in group["params"])
         new = [p for p in given if isinstance(p, nn.Parameter) and id(p) not in self._known]
         watcher, start = self._watcher(), time.perf_counter()
-        if not new or (watcher and not watcher._can_afford_model()):
+        if not new or not (watcher._can_afford_model() if watcher else start >= self._rest_until):
             return
         self._known.update({id(p): p for p in new})
         models = census.models_updated_by(new)
         if watcher:
             watcher._charge(time.perf_counter() - start)
+        elif not models:
+            owed = max(self._rest_until, start - _FREE_SECONDS / _SHARE)
+            self._rest_until = owed + (time.perf_counter() - start) / _SHARE
         self._take(models)
 
     def _take(self, models: list[Any]) -> None:
         for model in models:
             self._known.update({id(p): p for p in model.parameters()})
-            if not is_keras_model(model):  # That is watched when it is fitted.
-                self._on_model(model)
+            self._on_model(model)
         if models and self._first_update is None:
             self._first_update = register_optimizer_step_post_hook(self._after_update)
 
