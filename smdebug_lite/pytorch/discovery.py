@@ -52,12 +52,13 @@ class OptimizerWatch:
             return
         self._known.update({id(p): p for p in new})
         models = census.models_updated_by(new)
-        if watcher:
-            watcher._charge(time.perf_counter() - start)
-        elif not models:
-            owed = max(self._rest_until, start - _FREE_SECONDS / _SHARE)
-            self._rest_until = owed + (time.perf_counter() - start) / _SHARE
+        seconds = time.perf_counter() - start
         self._take(models)
+        if watcher := self._watcher():
+            watcher._charge(seconds)
+        else:
+            owed = max(self._rest_until, start - _FREE_SECONDS / _SHARE)
+            self._rest_until = owed + seconds / _SHARE
 
     def _take(self, models: list[Any]) -> None:
         for model in models:

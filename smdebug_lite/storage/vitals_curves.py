@@ -16,6 +16,8 @@ _LAYER_POINTS = 8
 _GROUPS = {"seconds": "time", "bytes": "memory"}
 _NOT_DRAWN = {"has_loss", "optimizer", "trainable", "optimized", "input_dead", "input_saturated"}
 _NOT_DRAWN |= {"norm_after_clipping", FINGERPRINT, *PART_OF.values()}
+# Each curve's point holds the job's GIL for some microseconds.
+_MAX_LAYERS = 1000
 
 
 class VitalsCurves:
@@ -41,7 +43,8 @@ class VitalsCurves:
             if step >= self._next_step.get(layout.table, 0) or number == highest:
                 self._next_step[layout.table] = step + step // points
                 tags = tags or _tags(layout, [layout.columns[n] for n in drawn])
-                self._draw(rows[number], tags, values[number][..., drawn].ravel().tolist())
+                shown = values[number][:_MAX_LAYERS] if layout.layers else values[number]
+                self._draw(rows[number], tags, shown[..., drawn].ravel().tolist())
 
     def flush(self) -> None:
         """Write what was added."""
@@ -59,4 +62,5 @@ class VitalsCurves:
 def _tags(layout: Layout, columns: list[str]) -> list[str]:
     if not layout.layers:
         return [f"{_GROUPS.get(c.rpartition('_')[2], 'vitals')}/{c}" for c in columns]
-    return [f"{layout.table}_{column}/{layer}" for layer in layout.layers for column in columns]
+    layers = layout.layers[:_MAX_LAYERS]
+    return [f"{layout.table}_{column}/{layer}" for layer in layers for column in columns]

@@ -11,6 +11,7 @@ import smdebug_lite.pytorch as smd
 from smdebug_lite import watch
 from smdebug_lite.auto.automatic import watch_script
 from smdebug_lite.pytorch import census
+from smdebug_lite.rules.diagnosis import diagnose
 from smdebug_lite.trials import create_trial
 from tests.auto import jobs
 
@@ -72,6 +73,17 @@ def test_a_model_for_each_client_searches_no_heap(automatic, monkeypatch):
     for _ in range(30):
         train(copy.deepcopy(server), 2)
     assert len(recorded(automatic)) == 60 and not create_trial(automatic.out_dir).faults()
+
+
+def test_experts_that_a_step_does_not_use_are_no_sign_of_a_low_rate(automatic):
+    experts = torch.nn.ModuleList(torch.nn.Linear(8, 1) for _ in range(200))
+    optimizer = torch.optim.SGD(experts.parameters(), lr=0.01)
+    for expert in experts[:100]:
+        train(expert, 1, optimizer=optimizer)
+    assert len(recorded(automatic)) == 100
+    assert not any(
+        "changes the weights" in f.message for f in diagnose(create_trial(automatic.out_dir))
+    )
 
 
 def test_a_nan_in_the_batch_of_a_scripted_model_is_placed(automatic, warned):

@@ -160,6 +160,8 @@ def trainers(page):
         return classifier.trainer(*callbacks)
 
     loader = classifier.batches(8, spoiled=2)
-    page.python("lightning", Trainer=trainer, model=classifier.Classifier(), loader=loader)
+    model = classifier.Classifier()
+    with pytest.raises(SystemExit):
+        page.python("lightning", Trainer=trainer, model=model, loader=loader)
     assert create_trial("runs/a-2").incidents()[0].step == 2
-    assert len(page["model"].losses) == 3
+    assert len(model.losses) == 3

@@ -9,6 +9,7 @@ from lightning import pytorch as pl
 from pytest import approx
 from torch import nn
 
+import smdebug_lite
 from smdebug_lite import SaveConfig, modes
 from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.trainers import pytorch_lightning as older_name
@@ -234,6 +235,19 @@ def test_validation_with_gradients_is_no_training_and_its_returned_loss_counts()
     trial = create_trial("run")
     assert column(trial, "loss") == approx(dict(model.losses))
     assert trial.vitals("evaluation")["loss"].tolist() == [7, 8, 7, 8]
+
+
+def test_a_watched_module_becomes_torchscript():
+    class Small(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    with smdebug_lite.watch(model := Small(), "run"):
+        assert model.to_torchscript()(torch.ones(2)) == model(torch.ones(2))
 
 
 def test_under_its_older_name_a_nan_is_traced_and_stops_the_script():

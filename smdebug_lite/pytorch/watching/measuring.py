@@ -40,7 +40,8 @@ _MAX_TURNS = 4
 # At the end, for a device to come to the last readings. Behind a hung collective it never does.
 _CLOSING_SECONDS = 1.5
 # Rough costs for each parameter, by which a probe's first run is held back in a huge model.
-_GUESSES = {GRADIENTS: 2e-6, PARAMETERS: 25e-6, ACTIVATIONS: 10e-6}
+_GUESSES = {GRADIENTS: 2e-6, PARAMETERS: 25e-6, ACTIVATIONS: 15e-6}
+_ELEMENT_SECONDS = 5e-10  # On a CPU.
 
 
 class Measuring:
@@ -88,10 +89,8 @@ class Measuring:
             self._models.look_for_changes()
         if changed := self.inventory.update():
             self._witnesses.clear()
-            for probe, seconds in _GUESSES.items():
-                self._budget.expect(probe, seconds * len(self.inventory.layout.layers))
-            if self._flight.steps_seen:
-                self._budget.charge(perf_counter() - start)
+            self._guess_costs()
+            self._budget.charge(perf_counter() - start)
         if changed or self._flight.steps_seen >= self._look_again_at:
             self._look_at_devices()
         record = self.record = StepRecord(at, time_us, self.inventory.layout)
@@ -268,6 +267,12 @@ class Measuring:
         self._activations.abandon()
         if self._own:
             self._own.remove()
+
+    def _guess_costs(self) -> None:
+        sizes = self.inventory.layout.sizes
+        for probe, seconds in _GUESSES.items():
+            reads = probe == PARAMETERS and not self.inventory.accelerators()
+            self._budget.expect(probe, seconds * len(sizes) + reads * _ELEMENT_SECONDS * sum(sizes))
 
     def _look_at_devices(self) -> None:
         """Often at first, while the job's peak of memory grows."""

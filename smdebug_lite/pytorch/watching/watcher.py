@@ -50,7 +50,7 @@ class Watcher(Watching, Hook):
 
     @guarded
     def register_module(self, module: nn.Module) -> None:
-        start, is_first = perf_counter(), not self._parts
+        start = perf_counter()
         # Within DDP's wrapper no collective is called, so a step can be run again there.
         super().register_module(
             compiled.replica(module) if isinstance(module, nn.Module) else module
@@ -59,8 +59,7 @@ class Watcher(Watching, Hook):
             self._set_up()
         if self._parts:
             self._entries.add(self._calls, self._models)
-        if not is_first:
-            self._charge(perf_counter() - start)
+        self._charge(perf_counter() - start)
 
     register_hook = register_module
 
@@ -151,7 +150,7 @@ class Watcher(Watching, Hook):
         return False
 
     def _charge(self, seconds: float) -> None:
-        """Pay for work on a further model, which no phase of the job must be blamed for."""
+        """Pay for taking a model in, which no phase of the job must be blamed for."""
         if self._flight and self._parts:
             self._flight.budget.charge(seconds)
             self._clock.set_aside(seconds)
@@ -190,7 +189,10 @@ class Watcher(Watching, Hook):
         self.mode = mode
         if self._module_requests != Collection.requests or self._counter.at is None:
             self._prepare_collections()
+        start = perf_counter()
         self._begin(True)
+        if self._selection and self._selection.is_empty() and self._flight:
+            self._flight.budget.charge(perf_counter() - start)  # All names were tried for nothing.
 
     def _may_evaluate(self) -> bool:
         """No training step is half done."""

@@ -72,7 +72,9 @@ def _loss_not_moving(chart: Chart) -> Finding | None:
     flat = flat and in_blocks(loss, quarter // 2).mean(1).min() > 0.8 * first
     classes = _classes_guessed(chart, last)
     table = chart.parameters  # Frozen weights, which under LoRA are most, are meant to stay.
-    ratios = np.where(table["trainable"] == 1, table["update_ratio"], np.nan)
+    # So are those that a step did not use, as most of a mixture of experts.
+    unused = np.isnan(table["gradient_norm"]) & (table["gradient_norm"] > 0).any(-1, keepdims=True)
+    ratios = np.where((table["trainable"] == 1) & ~unused, table["update_ratio"], np.nan)
     ratio = float(medians(medians(ratios)))
     # Small updates that bring a slight but sure fall are a slow start. Large ones should do more.
     gain = halves[0] - halves[1]

@@ -80,8 +80,7 @@ class Measuring:
         try:
             if watched.probes is None:
                 watched.probes = Probes(watched, self._faults)
-                self._budget.expect(ACTIVATIONS, watched.probes.tracing_seconds())
-                self._budget.expect(PARAMETERS, _PARAMETER_SECONDS * len(watched.probes.parameters))
+                self._guess_costs(watched.probes)
             turn: int | None = step
             if watched.functions.several:
                 turn = None if self._calls % _CALLS_PER_SPLIT else self._calls
@@ -122,7 +121,7 @@ class Measuring:
                 watched.probes.after_step(sample, alone=piece is not None)
             for probe, seconds in sample.seconds.items():
                 self._budget.spent(probe, seconds)
-                self._budget.expect(probe, 0)  # It has been traced.
+                self._budget.expect(probe, watched.probes.reading_seconds())  # It is traced now.
         self.clock.switch(STEP)
 
     def after(self, watched: WatchedStep, at: StepId, time_us: int, count: int) -> None:
@@ -148,6 +147,11 @@ class Measuring:
         self._batch = self._kept = self._sample = None
         self._anomalies.let_go()
         self.clock.rest()
+
+    def _guess_costs(self, probes: Probes) -> None:
+        reading = probes.reading_seconds()
+        self._budget.expect(ACTIVATIONS, probes.tracing_seconds())
+        self._budget.expect(PARAMETERS, reading + _PARAMETER_SECONDS * len(probes.parameters))
 
     def _turn(self, watched: WatchedStep, step: int) -> int:
         return self._calls - 1 if watched.functions.several else step

@@ -26,7 +26,7 @@ from smdebug_lite.tensorflow.watching.stepping import WatchedStep
 # An update's size is taken from at most this many evenly spread elements of each parameter.
 _SAMPLE_SIZE = 1 << 13
 _PIECE_ELEMENTS = 1 << 18
-_LAYER_SECONDS = 0.012
+_LAYER_SECONDS, _ELEMENT_SECONDS = 0.012, 6e-9
 # Layers' running statistics are state, which no optimizer is meant to hold.
 _STATE = ("moving_mean", "moving_variance")
 
@@ -103,6 +103,10 @@ class Probes:
     def tracing_seconds(self) -> float:
         """A guess of what it takes to trace the step once more."""
         return _LAYER_SECONDS * len(self.layers) * (3 if self.watched.model.jit_compile else 1)
+
+    def reading_seconds(self) -> float:
+        """A guess of what it takes to measure all weights."""
+        return 0.0 if self._gpu else _ELEMENT_SECONDS * sum(self.layout.sizes)
 
     def keep(self) -> Kept | None:
         """The variables as they are now, if that is cheap."""
