@@ -1,5 +1,7 @@
 """Seeded faults in a watched `fit`: each must be placed, and the job left as it would have been."""
 
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -143,3 +145,27 @@ def test_running_out_of_memory(tmp_path):
     (incident,) = smd.create_trial(watcher.out_dir).incidents()
     assert (incident.kind, incident.step) == ("out_of_memory", BAD_STEP)
     assert incident.evidence["batch_shapes"] == [[4, 5], [4]]
+
+
+@pytest.mark.parametrize("in_batch", [True, False])
+def test_weights_that_do_not_fit_the_memory_budget_are_not_copied(tmp_path, in_batch):
+    wide = keras.layers.Embedding(2_000_000, 32)
+    model = keras.Sequential([keras.Input((), dtype="int32"), wide, Length()])
+    model.compile("sgd", "mse")
+    rows, labels = np.arange(4), np.array([1, 1, np.nan if in_batch else 1, 1])
+    if not in_batch:
+        wide.embeddings.value[2].assign(np.zeros(32))
+    watcher = watch(model, tmp_path)
+    model.fit(rows, labels, batch_size=2, shuffle=False, verbose=0)
+    (incident,) = toys.read(watcher).incidents()
+    assert (incident.step, incident.evidence["replayed"]) == (1, False)
+    assert ("row 0 of labels" if in_batch else "not fit the memory budget") in incident.message
+
+
+def test_a_pause_that_the_steps_of_one_call_share_is_no_slowdown(tmp_path):
+    model, x = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), np.ones((256, 1))
+    model.compile("sgd", "mse", steps_per_execution=8)
+    watcher = watch(model, tmp_path)
+    pause = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: time.sleep(0.6))
+    model.fit(x, x, batch_size=1, epochs=2, callbacks=[pause], verbose=0)
+    assert 256 not in [i.step for i in toys.read(watcher).incidents() if i.kind == "slowdown"]

@@ -35,6 +35,7 @@ class _Probe:
     guess: float = 0.0  # Until `seconds` is known.
     spacing: int = 1
     warm: bool = False
+    was_denied: bool = False
 
 
 class Budget:
@@ -59,7 +60,13 @@ class Budget:
         if step % own.spacing >= turns:
             return False
         seconds = own.guess if own.seconds is None else own.seconds
-        return seconds <= _SMALL_SECONDS or self.can_afford(seconds)
+        affordable = seconds <= _SMALL_SECONDS or self.can_afford(seconds)
+        own.was_denied |= not affordable
+        return affordable
+
+    def never_afforded(self) -> list[str]:
+        """The probes that were due, and have not run once."""
+        return [name for name, own in self._probes.items() if own.was_denied and not own.warm]
 
     def expect(self, probe: str, seconds: float) -> None:
         """A guess of a probe's cost, which holds it back until that can be paid."""

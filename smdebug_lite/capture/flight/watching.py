@@ -109,5 +109,11 @@ class Watching(BaseHook):
         steps = self._flight.steps_seen if self._flight else 0
         if not steps:
             logger.warning("No training step was seen. %s", self._no_step_advice)
+        if self._flight and (skipped := self._flight.budget.never_afforded()):
+            logger.warning(
+                "The layers' %s were not checked: in so short a run, that would have cost more "
+                "than overhead_budget allows.",
+                " and ".join(skipped),
+            )
         if problems := self._faults.summary():
             logger.warning("Recorded %s steps. Problems: %s.", steps, problems)

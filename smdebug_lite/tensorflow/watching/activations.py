@@ -57,6 +57,7 @@ class ActivationProbe:
         tf = sys.modules["tensorflow"]
         kinds: dict[str, str] = {}
         cells, with_input, latest = [], [], -1
+        measure = tf.function(_measure, autograph=False)  # Traced once for each shape.
         batch = set(map(id, values.leaves(trace.batch)))
         for call in trace.calls:
             layer, name = call.layer, self._catalog.layer_name(call.layer)
@@ -69,7 +70,7 @@ class ActivationProbe:
                 inputs = [t for t in call.inputs[:1] if _is_activation(t) and id(t) not in batch]
                 inputs = inputs if layer.weights and kinds else []
                 first = getattr(layer, "data_format", None) == "channels_first"
-                cells += [_measure(tensor, first) for tensor in inputs + outputs]
+                cells += [measure(tensor, first) for tensor in inputs + outputs]
                 kinds[name] = type(layer).__name__
                 with_input.append(bool(inputs))
         layout = Layout(ACTIVATIONS, ActivationVitals._fields, tuple(kinds), tuple(kinds.values()))

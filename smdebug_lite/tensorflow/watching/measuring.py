@@ -24,8 +24,6 @@ from smdebug_lite.tensorflow.watching.stepping import WatchedStep
 
 # Taking one step out of a call that runs several is slow, so at most every so many are split.
 _CALLS_PER_SPLIT = 4
-# To trace the functions that measure a parameter.
-_PARAMETER_SECONDS = 0.008
 
 
 class Measuring:
@@ -121,7 +119,8 @@ class Measuring:
                 watched.probes.after_step(sample, alone=piece is not None)
             for probe, seconds in sample.seconds.items():
                 self._budget.spent(probe, seconds)
-                self._budget.expect(probe, watched.probes.reading_seconds())  # It is traced now.
+            if ACTIVATIONS in sample.seconds:
+                self._budget.expect(ACTIVATIONS, 0)  # It is traced now.
         self.clock.switch(STEP)
 
     def after(self, watched: WatchedStep, at: StepId, time_us: int, count: int) -> None:
@@ -149,9 +148,8 @@ class Measuring:
         self.clock.rest()
 
     def _guess_costs(self, probes: Probes) -> None:
-        reading = probes.reading_seconds()
         self._budget.expect(ACTIVATIONS, probes.tracing_seconds())
-        self._budget.expect(PARAMETERS, reading + _PARAMETER_SECONDS * len(probes.parameters))
+        self._budget.expect(PARAMETERS, probes.reading_seconds())
 
     def _turn(self, watched: WatchedStep, step: int) -> int:
         return self._calls - 1 if watched.functions.several else step

@@ -25,8 +25,8 @@ from smdebug_lite.tensorflow.watching.stepping import WatchedStep
 
 # An update's size is taken from at most this many evenly spread elements of each parameter.
 _SAMPLE_SIZE = 1 << 13
-_PIECE_ELEMENTS = 1 << 18
-_LAYER_SECONDS, _ELEMENT_SECONDS = 0.012, 6e-9
+_PIECE_ELEMENTS = 1 << 20
+_LAYER_SECONDS, _ELEMENT_SECONDS = 0.025, 1e-9
 # Layers' running statistics are state, which no optimizer is meant to hold.
 _STATE = ("moving_mean", "moving_variance")
 
@@ -83,14 +83,15 @@ class Probes:
             tuple(math.prod(variable.shape) for variable in self.parameters),
         )
         self._strides = np.array([_stride(variable.shape) for variable in self.parameters])
-        self._before, self._after = self._compiled(self._weigh), self._compiled(self._compare)
         self._activations = self._keep = None
         if self.watched.takes_batches:
             self._activations = ActivationProbe(self.watched, self.layers, self.catalog)
             # Where the step cannot hand its weights over, they are copied before each.
             if can_keep(4 * sum(self.layout.sizes)) and not model.run_eagerly:
                 self._state = [*model.trainable_variables, *model.non_trainable_variables]
-                self._keep = self._compiled(lambda: list(map(values.read, self._state)))
+                self._keep = sys.modules["tensorflow"].function(
+                    lambda: list(map(values.read, self._state)), autograph=False
+                )
 
     def layer_name(self, layer: Any) -> str:
         """As in the tables. The model goes by its own name."""
@@ -106,7 +107,7 @@ class Probes:
 
     def reading_seconds(self) -> float:
         """A guess of what it takes to measure all weights."""
-        return 0.0 if self._gpu else _ELEMENT_SECONDS * sum(self.layout.sizes)
+        return (0.0 if self._gpu else _ELEMENT_SECONDS) * sum(self.layout.sizes)
 
     def keep(self) -> Kept | None:
         """The variables as they are now, if that is cheap."""
@@ -123,8 +124,7 @@ class Probes:
         self.update()
         sample, start = Sample(), perf_counter()
         if PARAMETERS in due and self.parameters:
-            norms, sample.before = self._before()
-            sample.weight_norms = values.as_numpy(norms)
+            sample.weight_norms, sample.before = self._weigh()
             sample.seconds[PARAMETERS] = perf_counter() - start
         if ACTIVATIONS in due and self._activations and self.parameters:
             start, probe, self._activations = perf_counter(), self._activations, None
@@ -142,7 +142,7 @@ class Probes:
             sample.update_norms, sample.before = np.full(len(self.parameters), math.nan), None
         elif sample.before is not None:
             start = perf_counter()
-            sample.update_norms, sample.before = values.as_numpy(self._after(sample.before)), None
+            sample.update_norms, sample.before = self._compare(sample.before), None
             sample.seconds[PARAMETERS] += perf_counter() - start
 
     def tables(self, sample: Sample, reading: Reading) -> Iterator[tuple[Layout, np.ndarray]]:
@@ -179,54 +179,54 @@ class Probes:
         for child in [] if values.is_a(layer, "RNN") else sublayers(layer, self._faults):
             yield from self._walk(child)
 
-    def _compiled(self, function: Callable[..., Any]) -> Any:
-        if self.watched.on_torch:
-            return sys.modules["torch"].no_grad()(function)
-        return sys.modules["tensorflow"].function(function, autograph=False)
-
-    def _weigh(self) -> tuple[Any, list[Any]]:
-        """Only one weight at a time, or on PyTorch a piece of one, is copied to float32."""
-        norms: list[Any] = []
-        samples = []
+    def _weigh(self) -> tuple[np.ndarray, list[Any]]:
+        """Eagerly, since tracing would cost as much as hundreds of runs."""
+        norms, samples = [], []
         for variable, stride in zip(self.parameters, self._strides, strict=True):
-            with self._after_all(norms[-1:]):
-                flat = self._flat(variable)
-                samples.append(self._sample(flat, stride))
-                norms.append(self._norm(flat))
-        return self._stack(norms), samples
+            flat = _flat(variable)
+            samples.append(_sample(flat, stride))
+            norms.append(_norm(flat))
+        return np.array([float(norm) for norm in norms]), samples
 
-    def _compare(self, before: list[Any]) -> Any:
-        norms: list[Any] = []
-        for variable, stride, old in zip(self.parameters, self._strides, before, strict=True):
-            with self._after_all(norms[-1:]):
-                norms.append(self._norm(self._sample(self._flat(variable), stride) - old))
-        return self._stack(norms)
+    def _compare(self, before: list[Any]) -> np.ndarray:
+        parts = zip(self.parameters, self._strides, before, strict=True)
+        norms = [_norm(_sample(_flat(variable), stride) - old) for variable, stride, old in parts]
+        return np.array([float(norm) for norm in norms])
 
-    def _after_all(self, tensors: list[Any]) -> Any:
-        if self.watched.on_torch:
-            return contextlib.nullcontext()
-        return sys.modules["tensorflow"].control_dependencies(tensors)
 
-    def _flat(self, variable: Any) -> Any:
-        weight = values.read(variable)
-        if self.watched.on_torch:
-            return weight.reshape(-1)
-        return sys.modules["tensorflow"].reshape(weight, (-1,))
+def _flat(variable: Any) -> Any:
+    """A view, which for TensorFlow on a CPU is NumPy's: its operations start far sooner."""
+    weight = values.read(variable)
+    if values.is_torch(weight):
+        return weight.detach().reshape(-1)
+    if "CPU" in weight.backing_device and weight.dtype.size >= 4:
+        return values.on_host(weight).reshape(-1)
+    return sys.modules["tensorflow"].reshape(weight, (-1,))
 
-    def _sample(self, flat: Any, stride: int) -> Any:
-        if self.watched.on_torch:
-            return flat[:: int(stride)].float().clone()
-        return sys.modules["tensorflow"].cast(flat[:: int(stride)], "float32")
 
-    def _norm(self, flat: Any) -> Any:
-        if self.watched.on_torch:
-            pieces = (piece.float() for piece in flat.split(_PIECE_ELEMENTS))
-            return self._stack([piece.dot(piece) for piece in pieces]).sum().sqrt()
-        tf = sys.modules["tensorflow"]
-        return tf.sqrt(2 * tf.nn.l2_loss(tf.cast(flat, "float32")))
+def _sample(flat: Any, stride: int) -> Any:
+    return _widened(flat[:: int(stride)], copy=True)
 
-    def _stack(self, numbers: list[Any]) -> Any:
-        return sys.modules["torch" if self.watched.on_torch else "tensorflow"].stack(numbers)
+
+def _norm(flat: Any) -> Any:
+    """Only a piece at a time is copied to float32."""
+    if isinstance(flat, np.ndarray):
+        with np.errstate(all="ignore"):
+            return np.sqrt(flat.dot(flat))
+    size = flat.shape[0] if "float32" in str(flat.dtype) else _PIECE_ELEMENTS
+    starts = range(0, flat.shape[0], max(size, 1))
+    pieces = (_widened(flat[start : start + size] if starts[1:] else flat) for start in starts)
+    if values.is_torch(flat):
+        return sum(piece.dot(piece) for piece in pieces) ** 0.5
+    return (2 * sum(map(sys.modules["tensorflow"].nn.l2_loss, pieces))) ** 0.5
+
+
+def _widened(part: Any, copy: bool = False) -> Any:
+    if isinstance(part, np.ndarray):
+        return part.astype(np.float32)
+    if values.is_torch(part):
+        return part.to(sys.modules["torch"].float32, copy=copy)
+    return sys.modules["tensorflow"].cast(part, "float32")
 
 
 def _stride(shape: Any) -> int:
