@@ -11,7 +11,7 @@ import pytest
 from tests.scripts import run_script
 
 WITHOUT_POSIX = """
-import mmap, os, select, signal, subprocess, sys
+import mmap, os, select, shutil, signal, subprocess, sys
 import numpy, psutil
 
 SANDBOX = sys.argv[1] == "sandbox"
@@ -24,6 +24,7 @@ LACKING = {
     mmap: "MAP_PRIVATE MAP_ANONYMOUS MAP_SHARED PROT_READ",
     select: "poll epoll",
 }
+shutil.disk_usage = lambda path, sizes=shutil.disk_usage('.'): sizes  # Windows has its own.
 for module, names in LACKING.items():
     for name in names.split():
         vars(module).pop(name, None)

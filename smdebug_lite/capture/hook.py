@@ -23,7 +23,7 @@ from smdebug_lite.capture.stopping import StopWatch, TrainingStopped, deadline_s
 from smdebug_lite.core import environment
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys
-from smdebug_lite.core.faults import Faults, guarded
+from smdebug_lite.core.faults import Faults, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.core.records import SCALAR_PREFIX
 from smdebug_lite.core.reduction_config import ReductionConfig
@@ -119,7 +119,7 @@ class BaseHook(HookCollections):
         """Count the coming steps under this mode."""
         self.mode = as_mode(mode)
 
-    @guarded
+    @guarded_for_user
     def set_step(self, step: int) -> None:
         """Give the next TRAIN step this number, as after loading a checkpoint.
 
@@ -127,7 +127,7 @@ class BaseHook(HookCollections):
         """
         self._counter.renumber(ModeKeys.TRAIN, to_int("step", step))
 
-    @guarded
+    @guarded_for_user
     def save_scalar(
         self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None
     ) -> None:
@@ -146,7 +146,7 @@ class BaseHook(HookCollections):
             self._recorder.save_scalar(f"{SCALAR_PREFIX}{name}", value, at, time_us, sm_metric)
             self._faults.raise_if_strict()
 
-    @guarded
+    @guarded_for_user
     def save_tensor(
         self,
         tensor_name: str,
@@ -170,7 +170,7 @@ class BaseHook(HookCollections):
             self._save_into(str(tensor_name), tensor_value, due)
         self._faults.raise_if_strict()
 
-    @guarded
+    @guarded_for_user
     def should_save_tensor_or_collection(self, tensor_name: str, collection_name: str) -> bool:
         """Whether the current step saves this tensor or this collection."""
         at, planner = self._counter.at, self._planner
@@ -186,20 +186,20 @@ class BaseHook(HookCollections):
         """Put the time spent in a `with` block on the profiler's timeline, from any thread."""
         return self._profiler.span(name) if self._profiler else nullcontext()
 
-    @guarded
+    @guarded_for_user
     def export_collections(self) -> None:
         """Rewrite the collections file. The hook does so by itself when they have changed."""
         if self._recorder:
             self._recorder.export_collections()
 
-    @guarded
+    @guarded_for_user
     def flush(self) -> None:
         """Wait until readers can see every scalar, and every step that is complete."""
         if self._recorder:
             self._recorder.flush()
             self._faults.raise_if_strict()
 
-    @guarded
+    @guarded_for_user
     def close(self) -> None:
         """Write what is left and mark the run as ended. Runs by itself when Python exits."""
         sigterm.stand_still()

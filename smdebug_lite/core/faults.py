@@ -93,19 +93,25 @@ class Faults:
 
 
 def guarded(method: Method) -> Method:
-    """For a method that the job calls, of an object with `_faults`. Its failure gives None.
+    """For a method that a framework calls, of an object with `_faults`. Its failure gives None."""
+    return _guard(method, ())
 
-    The package's own errors tell the caller of a wrong argument, and are raised.
-    """
 
+def guarded_for_user(method: Method) -> Method:
+    """The same for one that a script calls, which the package's errors tell of a wrong argument."""
+    return _guard(method, (SMDebugError,))
+
+
+def _guard(method: Method, passing: tuple[type[Exception], ...]) -> Method:
     @wraps(method)
     def guard(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
-        except SMDebugError:
+        except passing:
             raise
         except Exception as error:
-            if isinstance(error, TypeError) and not getattr(error.__traceback__, "tb_next", None):
+            is_shallow = not getattr(error.__traceback__, "tb_next", None)
+            if passing and isinstance(error, TypeError) and is_shallow:
                 raise  # The arguments do not fit the method.
             self._faults.absorb(error)
             self._faults.raise_if_strict()

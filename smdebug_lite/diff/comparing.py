@@ -51,8 +51,7 @@ def diff(
             f"rename must map names to names, as in {{'fc1': 'encoder.0'}}, not {rename!r:.80}."
         )
     ignored = to_patterns("ignore", ignore)
-    paths = [run.path if isinstance(run, Trial) else run for run in (a, b)]
-    one, other = Side("A", paths[0], ignored), Side("B", paths[1], ignored)
+    one, other = Side("A", a, ignored), Side("B", b, ignored)
     on_steps = pair_steps(one, other)
     walk = Walk(one, other, Pairing(one, other, rename), tolerance)
     walk.go(all, on_progress)

@@ -16,6 +16,7 @@ from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS, STEPS
 from smdebug_lite.diff import order
 from smdebug_lite.diff.order import GRADIENT, Stage
 from smdebug_lite.rules.source import Source, in_written_order
+from smdebug_lite.trials import Trial
 from smdebug_lite.trials.steps import Names, Part
 from smdebug_lite.trials.vitals import Vitals
 
@@ -45,9 +46,9 @@ def mode_and_step(key: int) -> tuple[str, int]:
 class Side:
     """Tensors, scalars and vitals whose names match `ignored` are not there."""
 
-    def __init__(self, label: str, path: str | os.PathLike[str], ignored: list[str]):
+    def __init__(self, label: str, run: str | os.PathLike[str] | Trial, ignored: list[str]):
         self.label = label
-        self.source = source = Source(path)
+        self.source = source = Source(run)
         source.require_data()
         source.refresh()
         self.run = source.run

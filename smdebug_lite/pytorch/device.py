@@ -37,7 +37,7 @@ class Cuda:
 
     def is_capturing(self) -> bool:
         """Whether a graph is being captured, which any other call here would break."""
-        return cuda._initialized and cuda.is_current_stream_capturing()
+        return cuda.is_current_stream_capturing()
 
     def record(self, where: torch.device, timed: bool) -> Any:
         """An event, with `query` and `elapsed_time`."""
@@ -80,7 +80,8 @@ drivers: dict[str, Cuda] = {"cuda": Cuda()}
 
 def is_capturing() -> bool:
     """Whether the job is capturing a graph on this thread."""
-    return drivers.get("cpu", drivers["cuda"]).is_capturing()
+    in_use = drivers.get("cpu") or (cuda._initialized and drivers["cuda"])
+    return bool(in_use and in_use.is_capturing())
 
 
 class Mark:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from smdebug_lite.capture import hook as base
 from smdebug_lite.capture.settings import Worker
 from smdebug_lite.core.collection import CollectionKeys
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded_for_user
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import SMDebugTypeError
@@ -63,7 +63,7 @@ class Hook(base.BaseHook):
         "function, call hook.mark_step() before it."
     )
 
-    @guarded
+    @guarded_for_user
     def register_module(self, module: nn.Module) -> None:
         """Record this model. Register each of several models; a compiled one will do."""
         model = compiled.unwrap(_checked_module("register_module", module))
@@ -87,7 +87,7 @@ class Hook(base.BaseHook):
 
     register_hook = register_module
 
-    @guarded
+    @guarded_for_user
     def register_loss(self, loss_module: nn.Module) -> None:
         """Record this loss module's inputs and output, under its class's name."""
         loss = _checked_module("register_loss", loss_module)
@@ -99,7 +99,7 @@ class Hook(base.BaseHook):
             if not collection.matches(f"{name}{OUTPUT}0"):  # Its class is not called "...Loss".
                 collection.include(f"^{re.escape(name + OUTPUT)}")
 
-    @guarded
+    @guarded_for_user
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Save `<tensor_name>_output_<i>` if a due collection matches it, as "nll_loss" does."""
         if is_compiling():
@@ -111,7 +111,7 @@ class Hook(base.BaseHook):
                 self._check_recorded_name(tensor_name)
             self._faults.raise_if_strict()
 
-    @guarded
+    @guarded_for_user
     def mark_step(self) -> None:
         """Begin a step now. From the first call on, calls of the model no longer do."""
         if is_compiling():
@@ -123,7 +123,7 @@ class Hook(base.BaseHook):
             contained(self._begin, self._faults)(torch.is_grad_enabled())
             self._faults.raise_if_strict()
 
-    @guarded
+    @guarded_for_user
     def set_mode(self, mode: ModeKeys) -> None:
         super().set_mode(mode)
         if not is_compiling():

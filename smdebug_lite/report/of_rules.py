@@ -18,5 +18,5 @@ def page_of_rule(
 ) -> tuple[str, list[Finding]]:
     """The page, and the profiler rules' findings. The run is opened anew, so any thread may ask."""
     require_extra()
-    reading = Reading(Source(source.path, source.profiler_path), parameters, source.ended)
+    reading = Reading(Source(source.trial, source.profiler_path), parameters, source.ended)
     return render(build_page(reading), RELOAD_SECONDS if live else 0), reading.profiler_findings

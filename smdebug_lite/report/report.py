@@ -142,7 +142,7 @@ def _patiently(read: Callable[[], Result]) -> Result:
 
 
 def _source(run: PathLike | Trial, profiler_dir: PathLike | None) -> Source:
-    return Source(run.path if isinstance(run, Trial) else run, profiler_dir)
+    return Source(run, profiler_dir)
 
 
 def _write(file: Path, page: str) -> Path:

@@ -48,7 +48,7 @@ def check(
     """
     specs = as_specs(rules)
     to_do = {d: actions_of(spec, d, actions) for spec in specs for d in build(spec)}
-    source = Source(run.path if isinstance(run, Trial) else run, profiler_dir)
+    source = Source(run, profiler_dir)
     if not follow:
         source.require_data()
     dispatcher = Dispatcher(source.path)

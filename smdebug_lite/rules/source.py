@@ -59,21 +59,24 @@ class StepReader(TensorReader):
 class Source:
     """A run, which need not exist yet, and its profiler's output. It changes only in `refresh`.
 
+    Of a trial it takes the path and `range_steps`.
     `supervised` says that the caller watches the job's process, and will tell when it is gone.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        run: str | os.PathLike[str] | Trial,
         profiler_dir: str | os.PathLike[str] | None = None,
         supervised: bool = False,
     ) -> None:
-        self.path = location("run", path)
+        self.path = location("run", run.path if isinstance(run, Trial) else run)
+        kept = run_of(run).kept if isinstance(run, Trial) else None
+        steps = None if kept is None else (kept.start, kept.stop)
         self.profiler_path = location("profiler_dir", profiler_dir or self.path)
         self.store, self._profiles = open_store(self.path), open_store(self.profiler_path)
         self._mirror: Mirror | None = None
         self._unreachable = False
-        self.trial = Trial(os.path.basename(self.path), self.store)
+        self.trial = Trial(os.path.basename(self.path), self.store, steps)
         self.trial.dynamic_refresh = False
         self.run = run_of(self.trial)
         self.ended = False

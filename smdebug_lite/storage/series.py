@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,9 @@ from smdebug_lite.core.records import Scalar
 from smdebug_lite.exceptions import DamagedRecord, SMDebugValueError
 from smdebug_lite.storage import layout, tfrecord
 from smdebug_lite.storage.events import DTYPE_CODES
-from smdebug_lite.storage.segments import Segments
+from smdebug_lite.storage.segments import SegmentReader, Segments
 from smdebug_lite.storage.store import LocalStore, Store
 
-_BLOCK_START = b'{"name": '
 _MODE_NUMBERS = bytes(mode.value for mode in ModeKeys)
 
 
@@ -97,44 +96,14 @@ class SeriesReader:
     """Follows a run's segments. `on_damage` gets a file's key and what is wrong with it."""
 
     def __init__(self, store: Store, on_damage: Callable[[str, str], None]) -> None:
-        self._store = store
-        self._on_damage = on_damage
-        self._read_up_to: dict[str, int] = {}
+        self._store, self._segments = store, SegmentReader(store, on_damage)
 
     def new_blocks(self) -> Iterator[Block]:
         """The blocks written since the last call, each worker's in order."""
-        for file_name in self._store.list(layout.SERIES):
-            if parsed := layout.parse_series_name(file_name):
-                key = f"{layout.SERIES}/{file_name}"
-                try:
-                    yield from self._new_in_segment(key, parsed[1])
-                except OSError as error:
-                    self._on_damage(key, str(error))
-
-    def _new_in_segment(self, key: str, worker: str) -> Iterator[Block]:
-        start = self._read_up_to.setdefault(key, 0)
-        if self._store.size(key) <= start:
-            return
-        data, position = self._store.read(key, start), 0
-        while len(data) - position >= tfrecord.HEADER_BYTES:
-            # Where a damaged header leaves the length unknown, the next block is found by its text.
-            end = None
-            try:
-                head = data[position : position + tfrecord.HEADER_BYTES]
-                end = position + len(head) + tfrecord.payload_length(head) + tfrecord.FOOTER_BYTES
-                if end > len(data):
-                    return  # It is still being written, or its writer was killed.
-                block = _parse_block(worker, bytes(tfrecord.unframe(data[position:end], True)))
-            except DamagedRecord as error:
-                self._on_damage(key, f"at byte {start + position}, {error}")
-                block = None
-            if end is None:
-                end = data.find(_BLOCK_START, position + len(head) + 1) - len(head)
-                if end < 0:
-                    return
-            position, self._read_up_to[key] = end, start + end
-            if block:
-                yield block
+        for name in self._store.list(layout.SERIES):
+            if parsed := layout.parse_series_name(name):
+                parse = partial(_parse_block, parsed[1])
+                yield from self._segments.new_blocks(f"{layout.SERIES}/{name}", parse)
 
 
 def _parse_block(worker: str, payload: bytes) -> Block:

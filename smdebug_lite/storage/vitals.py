@@ -2,16 +2,16 @@
 
 A segment is a TFRecord file. Each record is a line of JSON, `{"layout": n}`, and then packed rows:
 global step, training step and time in microseconds (int64), and the values (float32). The first
-record of a layout in each segment also has the fields of `core.vitals.Layout`.
+two records of a layout in each segment also have the fields of `core.vitals.Layout`, so that one
+damaged record costs no other.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ import numpy as np
 from smdebug_lite.core.vitals import Layout
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import tfrecord
-from smdebug_lite.storage.segments import Segments
+from smdebug_lite.storage.segments import SegmentReader, Segments
 from smdebug_lite.storage.store import LocalStore, Store
 
 FOLDER = "vitals"
@@ -43,19 +43,25 @@ def pack(layout: Layout, rows: list[Row]) -> np.ndarray:
         return np.array(rows, row_type(layout))
 
 
+def workers_with_vitals(store: Store) -> set[str]:
+    """By the names of the segments, none of which is read."""
+    return {match[1] for match in map(_SEGMENT_NAME.fullmatch, store.names(FOLDER)) if match}
+
+
 class VitalsWriter:
     """Appends blocks of rows. After an OSError those are gone."""
 
     def __init__(self, store: LocalStore, attempt: int, worker: str) -> None:
         self.segments = Segments(store, lambda n: f"{FOLDER}/{attempt:06}_{n:06}_{worker}.vitals")
-        self._described: dict[Layout, int] = {}
+        self._described: dict[Layout, tuple[int, int]] = {}  # Its number, and how often.
 
     def write(self, blocks: dict[Layout, np.ndarray]) -> None:
         """Append a block for each layout, in one write."""
         records, described = [], {} if self.segments.turn() else self._described.copy()
         for layout, rows in blocks.items():
-            head = {} if layout in described else dataclasses.asdict(layout)
-            head["layout"] = described.setdefault(layout, len(described))
+            number, times = described.get(layout, (len(described), 0))
+            described[layout] = number, times + 1
+            head = {**(vars(layout) if times < 2 else {}), "layout": number}
             records.append(tfrecord.frame(json.dumps(head).encode() + b"\n" + rows.tobytes()))
         self.segments.append(b"".join(records), sum(map(len, blocks.values())))
         self._described = described
@@ -65,8 +71,7 @@ class VitalsReader:
     """Follows a run's segments. `on_damage` gets a file's key and what is wrong with it."""
 
     def __init__(self, store: Store, on_damage: Callable[[str, str], None]) -> None:
-        self._store, self._on_damage = store, on_damage
-        self._read_up_to: dict[str, int] = {}
+        self._store, self._segments = store, SegmentReader(store, on_damage)
         self._layouts: dict[tuple[str, int], Layout] = {}
 
     def new_blocks(self) -> Iterator[tuple[str, Layout, np.ndarray]]:
@@ -74,21 +79,8 @@ class VitalsReader:
         for name in self._store.list(FOLDER):
             if match := _SEGMENT_NAME.fullmatch(name):
                 key = f"{FOLDER}/{name}"
-                try:
-                    yield from ((match[1], *block) for block in self._new_in_segment(key))
-                except (OSError, DamagedRecord) as error:
-                    self._on_damage(key, str(error))
-
-    def _new_in_segment(self, key: str) -> Iterator[tuple[Layout, np.ndarray]]:
-        start = self._read_up_to.setdefault(key, 0)
-        if self._store.size(key) <= start:
-            return
-        for record in tfrecord.read_records(io.BytesIO(self._store.read(key, start))):
-            self._read_up_to[key] += len(record)
-            try:
-                yield self._parse(key, bytes(tfrecord.unframe(record, sealed=True)))
-            except DamagedRecord as error:
-                self._on_damage(key, str(error))
+                for layout, rows in self._segments.new_blocks(key, partial(self._parse, key)):
+                    yield match[1], layout, rows
 
     def _parse(self, key: str, payload: bytes) -> tuple[Layout, np.ndarray]:
         line, _, rows = payload.partition(b"\n")

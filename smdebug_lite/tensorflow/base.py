@@ -9,7 +9,7 @@ from typing import Any
 
 from smdebug_lite.capture.hook import BaseHook
 from smdebug_lite.capture.recorder import OpenStep
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded_for_user
 from smdebug_lite.core.records import Keep
 from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.collection import ON_BY_DEFAULT, CollectionManager
@@ -23,7 +23,7 @@ class TensorFlowHook(BaseHook):
     _on_by_default = ON_BY_DEFAULT
     _copier = TensorFlowCopier
 
-    @guarded
+    @guarded_for_user
     def add_to_collection(self, collection_name: str, variable: Any) -> None:
         """Include a variable, or a tensor of a `tf.compat.v1` graph, in a collection."""
         self.get_collection(collection_name).add(variable)

@@ -9,7 +9,7 @@ from typing import Any
 from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys as Keys
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.values import closest, to_float
 from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
@@ -32,7 +32,7 @@ class HandedValues(LoopHook):
     """The `save_*` methods."""
 
     @unconverted
-    @guarded
+    @guarded_for_user
     def save_scalar(
         self, name: str, value: Any, sm_metric: bool = False, timestamp: float | None = None
     ) -> None:
@@ -48,7 +48,7 @@ class HandedValues(LoopHook):
             save(value)
 
     @unconverted
-    @guarded
+    @guarded_for_user
     def save_tensor(
         self,
         tensor_name: str,
@@ -68,7 +68,7 @@ class HandedValues(LoopHook):
         self._filled.update(names)
 
     @unconverted
-    @guarded
+    @guarded_for_user
     def record_tensor_value(self, tensor_name: str, tensor_value: Any) -> None:
         """Save a value under this name in `metrics`, if that is due."""
         self._save_named([(Keys.METRICS, str(tensor_name), tensor_value)])
@@ -79,7 +79,7 @@ class HandedValues(LoopHook):
         self.save_smdebug_logs({"smdebug_x": model_inputs, "smdebug_y_pred": outputs})
 
     @unconverted
-    @guarded
+    @guarded_for_user
     def save_smdebug_logs(self, logs: Mapping[str, Any]) -> None:
         """Save `smdebug_x`, `smdebug_y`, `smdebug_y_pred` and `smdebug_gradients`, if due.
 
@@ -105,7 +105,7 @@ class HandedValues(LoopHook):
         given = gradients if gradients_and_variables is None else gradients_and_variables
         self.save_smdebug_logs({_GRADIENTS: given})
 
-    @guarded
+    @guarded_for_user
     def flush(self) -> None:
         self._save_early_scalars()
         super().flush()
@@ -121,7 +121,7 @@ class HandedValues(LoopHook):
             self._save_early_scalars()
         return step
 
-    @guarded
+    @guarded_for_user
     def close(self) -> None:
         try:
             self._save_early_scalars()

@@ -21,7 +21,7 @@ from smdebug_lite.capture.plan import Plan
 from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys as Keys
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded_for_user
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import in_graph, replicas, updates, values
@@ -80,7 +80,7 @@ class LoopHook(FitHook):
         finally:
             self.profiling_end_batch(mode)
 
-    @guarded
+    @guarded_for_user
     def profiling_start_batch(self, mode: ModeKeys = ModeKeys.TRAIN) -> None:
         """Begin a step, which lasts until `profiling_end_batch`."""
         self.mode = as_mode(mode)
@@ -92,7 +92,7 @@ class LoopHook(FitHook):
             self._parts.clear()
             self._begin_pass(self._current.plan if self._current else None)
 
-    @guarded
+    @guarded_for_user
     def profiling_end_batch(self, mode: ModeKeys = ModeKeys.TRAIN) -> None:
         """End the step. It gets the registered models' weights, unless a tape gave it those."""
         if self._marked:
@@ -103,7 +103,7 @@ class LoopHook(FitHook):
             self._finish_step()
             self._faults.raise_if_strict()
 
-    @guarded
+    @guarded_for_user
     def profiling_end(self) -> None:
         """No step will follow for now. `close` ends the run."""
         self.profiling_end_batch()

@@ -8,7 +8,7 @@ from typing import Any
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.collection import CollectionKeys as Keys
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import optimizers, replicas, values
@@ -27,7 +27,7 @@ class ModelHook(TensorFlowHook):
     """Names and reads what lasts from step to step."""
 
     @unconverted
-    @guarded
+    @guarded_for_user
     def register_model(self, model: Any) -> None:
         """In a loop of your own, save this model's layers and name its variables after them.
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.collection import CollectionKeys as Keys
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import Keep
 from smdebug_lite.exceptions import SMDebugTypeError
@@ -63,7 +63,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             self._patches.set(optimizer, "apply_gradients", apply_gradients)
         return optimizer
 
-    @guarded
+    @guarded_for_user
     def set_gradients(
         self, gradients: Iterable[Any] | None = None, gradients_and_variables: Any = None
     ) -> None:
@@ -73,7 +73,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             if gradient is not None:
                 self._add_member(Keys.GRADIENTS, gradient)
 
-    @guarded
+    @guarded_for_user
     def set_optimizer_variables(self, optimizer_variables: Iterable[Any]) -> None:
         """Name an optimizer's variables, where it is not wrapped."""
         for variable in optimizer_variables:

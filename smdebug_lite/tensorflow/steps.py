@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.capture.recorder import OpenStep
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded_for_user
 from smdebug_lite.core.records import StepId
 from smdebug_lite.tensorflow.collection import Collection
 from smdebug_lite.tensorflow.models import ModelHook
@@ -20,7 +20,7 @@ from smdebug_lite.tensorflow.models import ModelHook
 class TentativeSteps(ModelHook):
     """Begins steps, confirms them, takes them back, and counts those that ran unseen."""
 
-    @guarded
+    @guarded_for_user
     def flush(self) -> None:
         self._confirm_step()
         super().flush()

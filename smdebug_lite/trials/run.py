@@ -12,7 +12,7 @@ from itertools import starmap
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
-from smdebug_lite.core.vitals import Incident
+from smdebug_lite.core.vitals import STEPS, Incident
 from smdebug_lite.exceptions import (
     DamagedRecord,
     MissingCollectionFiles,
@@ -51,10 +51,10 @@ class Run:
         self.job = Job(store, self._warn_of_damage)
         self.table = StepTable()
         self.reader = TensorReader(store)
-        self.vitals = VitalsFollower(store, self._warn_of_damage)  # Reads only when asked.
+        self.vitals = VitalsFollower(store, self._warn_of_damage, kept)  # Reads only when asked.
         self.complete_up_to = -1  # No worker will write a global step up to this one any more.
         self.damaged: dict[str, str] = {}  # The files met so far, each with a sentence.
-        self._kept = kept
+        self.kept = kept
         self._reached: dict[str, int] = {}  # Each worker's last global step with an index file.
         self._scalars: dict[str, dict[str, Series]] = {}
         # A finished run's, whose series are not read until one is asked for.
@@ -109,7 +109,12 @@ class Run:
 
     def incidents(self) -> list[Incident]:
         """Every worker's incidents so far."""
-        return read_incidents(self.store, self._warn_of_damage)
+        incidents = read_incidents(self.store, self._warn_of_damage)
+        if self.kept == range(NO_END):
+            return incidents
+        self.vitals.refresh()  # An incident counts training steps, and the range global ones.
+        steps = set(self.vitals.table(STEPS, None).steps.tolist())
+        return [incident for incident in incidents if incident.step in steps]
 
     def tensor_names(self) -> set[str]:
         """The names of all tensors and scalars."""
@@ -159,7 +164,7 @@ class Run:
     def unavailable(self, step: int, mode: ModeKeys) -> StepUnavailable:
         """The error for a step that was passed, with the reason or the nearest saved steps."""
         if mode is ModeKeys.GLOBAL:
-            if step >= 0 and step not in self._kept:
+            if step >= 0 and step not in self.kept:
                 return StepUnavailable(step, mode, " At least not within this trial's range_steps.")
             for key in (layout.index_file(step, worker) for worker in self._reached):
                 if key in self.damaged:
@@ -189,7 +194,7 @@ class Run:
             files = self._indexes.new_files(ended, passed)
         self._waiting += files
         self._take_in_indexes(summaries.parts(self.table, len(files)) if summaries else {})
-        if finished and self._kept == range(NO_END):
+        if finished and self.kept == range(NO_END):
             self._unread = finished
         elif not (self._unread and ended and self._unread.attempts == attempt_names(self.store)):
             self._take_in_scalars()
@@ -199,7 +204,7 @@ class Run:
 
     def _take_in_indexes(self, summarised: dict[IndexFile, Part]) -> None:
         """Those that wait. If a remote store fails meanwhile, the rest wait on."""
-        waiting, kept, known = self._waiting, self._kept, self.table.parts
+        waiting, kept, known = self._waiting, self.kept, self.table.parts
         unread = [
             file
             for file in waiting
@@ -232,8 +237,8 @@ class Run:
 
     def _take_in_scalars(self) -> None:
         for worker, name, rows in self._series.new_blocks():
-            if self._kept != range(NO_END):
-                rows = rows[(rows["step"] >= self._kept.start) & (rows["step"] < self._kept.stop)]
+            if self.kept != range(NO_END):
+                rows = rows[(rows["step"] >= self.kept.start) & (rows["step"] < self.kept.stop)]
             if len(rows):
                 by_worker = self._scalars.get(name, {})
                 if worker not in by_worker:

@@ -22,6 +22,7 @@ from smdebug_lite.exceptions import (
 )
 from smdebug_lite.storage.attempts import read_attempts
 from smdebug_lite.storage.store import Store, location, open_store
+from smdebug_lite.storage.vitals import workers_with_vitals
 from smdebug_lite.trials.finding import require_run
 from smdebug_lite.trials.run import NO_END, REMOTE_LOOK_SECONDS, Run, step_number
 from smdebug_lite.trials.steps import StepState
@@ -142,9 +143,9 @@ class Trial:
         return self.collections().get(coll_name) or Collection(coll_name)
 
     def workers(self) -> list[str]:
-        """The sorted names of the workers."""
+        """The sorted names of the workers that have saved tensors, scalars or vitals."""
         self.maybe_refresh()
-        return self._run.workers()
+        return sorted({*self._run.workers(), *workers_with_vitals(self._run.store)})
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         """The saved steps, in order. A step is complete once every worker has passed it."""

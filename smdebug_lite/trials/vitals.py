@@ -97,10 +97,10 @@ class Vitals:
 
 
 class VitalsFollower:
-    """Holds what has been read of a run's vitals, and reads on when asked."""
+    """Holds what has been read of the vitals of the global steps in `kept`, and reads on when asked."""
 
-    def __init__(self, store: Store, on_damage: Callable[[str, str], None]) -> None:
-        self._reader = VitalsReader(store, on_damage)
+    def __init__(self, store: Store, on_damage: Callable[[str, str], None], kept: range) -> None:
+        self._reader, self._kept = VitalsReader(store, on_damage), kept
         self._tables: dict[str, dict[str, dict[tuple[Any, ...], Any]]] = {}
         self._wholes: dict[tuple[Any, ...], Wholes] = {}
 
@@ -109,6 +109,9 @@ class VitalsFollower:
         found = False
         for worker, layout, rows in self._reader.new_blocks():
             by_layout = self._tables.setdefault(worker, {}).setdefault(layout.table, {})
+            steps = rows["global_step"]
+            kept = (steps >= self._kept.start) & (steps < self._kept.stop)
+            rows = rows if kept.all() else rows[kept]
             by_layout.setdefault(_kind(layout), (layout, []))[1].append(rows)
             self._wholes.clear()
             found = True

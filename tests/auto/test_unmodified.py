@@ -11,7 +11,7 @@ import smdebug_lite.pytorch as smd
 from smdebug_lite import watch
 from smdebug_lite.auto.automatic import watch_script
 from smdebug_lite.pytorch import census
-from smdebug_lite.rules.diagnosis import diagnose
+from smdebug_lite.rules import check
 from smdebug_lite.trials import create_trial
 from tests.auto import jobs
 
@@ -81,9 +81,7 @@ def test_experts_that_a_step_does_not_use_are_no_sign_of_a_low_rate(automatic):
     for expert in experts[:100]:
         train(expert, 1, optimizer=optimizer)
     assert len(recorded(automatic)) == 100
-    assert not any(
-        "changes the weights" in f.message for f in diagnose(create_trial(automatic.out_dir))
-    )
+    assert not any("changes the weights" in f.message for f in check(automatic.out_dir))
 
 
 def test_a_nan_in_the_batch_of_a_scripted_model_is_placed(automatic, warned):

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -14,12 +15,15 @@ import psutil
 import pytest
 import torch
 
+import smdebug_lite
 from smdebug_lite import SaveConfig, modes, watch
 from smdebug_lite.auto import telling
 from smdebug_lite.auto.following import Follower
 from smdebug_lite.capture.stopping import TrainingStopped
+from smdebug_lite.diff import diff
 from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.pytorch.watching import Watcher
+from smdebug_lite.rules import check
 from smdebug_lite.storage import stop_request
 from smdebug_lite.trials import create_trial
 from tests.auto import jobs
@@ -258,3 +262,66 @@ def test_the_diagnosis_ends_with_a_job_that_is_killed(tmp_path):
     job.kill()
     jobs.finish(job)
     jobs.wait_until(lambda: not psutil.wait_procs([process], 0)[1] or process.status() == "zombie")
+
+
+def test_check_and_diff_keep_to_a_trials_range(tmp_path):
+    for name, nan_at in (("healthy", None), ("spoiled", 40)):
+        with watch(model := network(), name):
+            train(model, 45, nan_at=nan_at)
+    early, late = (
+        [create_trial(name, range_steps=steps) for name in ("healthy", "spoiled")]
+        for steps in ((0, 40), (40, None))
+    )
+    assert early[1].vitals().steps.tolist() == list(range(40)) and early[1].incidents() == []
+    assert "NonFiniteOrigin" not in statuses_with_issues(check(early[1]))
+    assert "NonFiniteOrigin" in statuses_with_issues(check(late[1]))
+    assert diff(*early).alike and diff(*late).differences[0].place.step == 40
+
+
+def statuses_with_issues(findings):
+    return [finding.rule for finding in findings if finding.status.value == "IssuesFound"]
+
+
+def test_a_watched_run_lists_every_rank(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        with Watcher("run") as hook:
+            hook.register_module(model := network())
+            train(model, 3)
+    assert create_trial("run").workers() == ["worker_0", "worker_1"]
+
+
+def test_two_watchers_that_close_oldest_first_leave_no_patch():
+    def patched():
+        loader, scaler = torch.utils.data.dataloader._BaseDataLoaderIter, torch.amp.GradScaler
+        scripting = torch.jit._recursive.create_script_module
+        return (
+            loader.__next__,
+            scaler.scale,
+            scaler.step,
+            torch.autograd._engine_run_backward,
+            scripting,
+        )
+
+    before, models = patched(), [network(), network()]
+    hooks = [watch(model) for model in models]
+    assert not set(patched()) & set(before)
+    for hook in hooks:
+        hook.close()
+    assert patched() == before
+
+
+def test_a_quiet_step_makes_no_more_calls_than_it_does_today():
+    def count(frame, event, argument):
+        calls[-1] += event == "call" and frame.f_code.co_filename.startswith(package)
+
+    calls, package = [0], os.path.dirname(smdebug_lite.__file__)
+    watch(model := network(), overhead_budget=0)
+    train(model, 600, optimizer=(optimizer := torch.optim.SGD(model.parameters(), 1e-6)))
+    sys.setprofile(count)
+    try:
+        train(model, 20, optimizer=optimizer, after_step=lambda step: calls.append(0))
+    finally:
+        sys.setprofile(None)
+    assert 0 < min(calls[1:-1]) <= 135

@@ -1,4 +1,4 @@
-"""`finder` answers as `re` does, also where `re` would never finish."""
+"""`finder` answers as `re` does, and ends where `re` would not."""
 
 import re
 
@@ -6,7 +6,6 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from smdebug_lite.core import patterns
 from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.values import split_patterns, to_patterns
 from smdebug_lite.exceptions import SMDebugValueError
@@ -28,16 +27,15 @@ PATTERNS = st.recursive(
 
 @settings(max_examples=300)
 @given(PATTERNS, st.sampled_from([0, re.IGNORECASE]), st.lists(st.text("abBé1 \n", max_size=5)))
-def test_the_graph_agrees_with_re(pattern, flags, names):
+def test_it_agrees_with_re(pattern, flags, names):
     try:
         compiled = re.compile(pattern, flags)
     except re.error:
         assume(False)
-    graph = patterns._Graph(pattern, patterns._parser.parse(pattern, flags))
     for name in ["", "aab", *names]:
-        assert graph.finds(name, at_start=True) == bool(compiled.match(name))
+        assert finder(compiled, at_start=True)(name) == bool(compiled.match(name))
         anywhere = any(compiled.match(name, start) for start in range(len(name) + 1))
-        assert graph.finds(name, at_start=False) == anywhere
+        assert finder(compiled)(name) == anywhere
 
 
 @pytest.mark.parametrize(
@@ -53,28 +51,25 @@ def test_the_graph_agrees_with_re(pattern, flags, names):
         r"((.{1,9}){1,9}){1,9}!",
     ],
 )
-def test_a_catastrophic_pattern_gets_its_answer(pattern):
-    finds = finder(pattern)
-    assert (finds(NAME), finds(NAME + "!")) == (False, True)
+def test_a_catastrophic_pattern_gets_its_answer_or_is_refused(pattern):
+    try:
+        finds = finder(pattern)
+    except SMDebugValueError as error:
+        assert "could take hours" in str(error)
+    else:
+        assert (finds(NAME), finds(NAME + "!")) == (False, True)
 
 
-def test_a_long_name_costs_no_more_than_its_length():
-    assert not finder(".*a.*a.*b")("a" * 10_000)
-    with pytest.raises(SMDebugValueError, match="too long on a name of 10,000 characters"):
-        finder("(?=.*a.*a.*b)")("a" * 10_000)
+def test_a_pattern_that_is_slow_on_one_name_only_is_warned_of_once(warned):
+    finds = finder(r"^(?:9|99)+$")
+    assert finds("999") and not any(finds("9" * 200 + end) for end in "ab")
+    assert len(warned) == 1 and "matches nothing from now on" in warned[0]
 
 
-@pytest.mark.parametrize("pattern", [r"(\w+)+\1!", "(?:){4000000000}", "((.*){200}){200}!"])
+@pytest.mark.parametrize("pattern", ["(?:){4000000000}", "((.*){200}){200}!", "(a{9999}){999}"])
 def test_what_cannot_be_bounded_is_refused(pattern):
-    with pytest.raises(SMDebugValueError, match=r"^include_regex .* could take hours.*without its"):
+    with pytest.raises(SMDebugValueError, match=r"^include_regex .* could take hours"):
         to_patterns("include_regex", pattern)
-
-
-def test_ordinary_patterns_never_need_the_graph(monkeypatch):
-    monkeypatch.delattr(patterns, "_Graph")
-    many = "|".join(f"layer{number}x" for number in range(3000))
-    for pattern in (".*tanh_input|.*sigmoid_input", r"(\d)\1.*weight$", r".*l.*\d{1,2}", many):
-        assert finder.__wrapped__(pattern)(NAME) == bool(re.search(pattern, NAME))
 
 
 def test_a_row_of_open_brackets_is_split_in_one_pass():

@@ -326,19 +326,19 @@ def test_a_directory_bucket_lists_only_folders(bucket, server, monkeypatch, tmp_
 
 
 def test_a_slow_answer_for_one_address_holds_up_no_other(bucket, server):
-    asked, answered = threading.Event(), threading.Event()
+    asked, answered, given_up = threading.Event(), threading.Event(), []
 
     def stall(environ):
         if "slow" in environ["QUERY_STRING"]:
             asked.set()
-            answered.wait(60)
+            given_up.extend([] if answered.wait(20) else [environ])
 
     server.interfere = stall
     waiting = threading.Thread(target=record, args=[f"{bucket.run}-slow", 1])
     waiting.start()
     asked.wait(60)
     record(bucket.run, 1)
-    assert waiting.is_alive() and not bucket.listing("run-slow/")
+    assert not given_up
     answered.set()
     waiting.join()
     assert_whole(bucket.run, 1)

@@ -1,3 +1,4 @@
+import re
 import time
 
 import numpy as np
@@ -204,3 +205,20 @@ def test_vitals_survive_a_flipped_byte(watched, tmp_path, warned):
     steps = create_trial(tmp_path / "run").vitals().steps.tolist()
     assert 7 not in steps and {0, 14} <= set(steps)
     assert len(warned) == 1 and segment.name in warned[0]
+
+
+def test_no_flipped_bit_costs_more_than_one_block_of_vitals(watched, tmp_path):
+    model = Mlp()
+
+    def job(hook):
+        for _ in range(4):
+            train(model, sgd(model), 2)
+            hook.flush()
+
+    whole = watched(job, model, overhead_budget=0).vitals().steps.tolist()
+    (segment,) = (tmp_path / "run/vitals").iterdir()
+    data = segment.read_bytes()
+    heads = [found.start() - 12 for found in re.finditer(rb'\{"(table|layout)"', data)]
+    for place in [head + offset for head in heads for offset in (0, 5, 9, 14)]:
+        segment.write_bytes(data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :])
+        assert len(create_trial(tmp_path / "run").vitals()) >= len(whole) - 2

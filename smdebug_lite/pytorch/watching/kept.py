@@ -37,9 +37,11 @@ class HeldTensors:
     """Tensors without their graph, kept alive until `loosen`."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._weak = list(map(weakref.ref, tensors))
-        self._strong: list[Tensor] | None = [t.detach() if t.requires_grad else t for t in tensors]
-        self.nbytes = sum([tensor.numel() * tensor.itemsize for tensor in tensors])
+        self._weak, strong, self.nbytes = list(map(weakref.ref, tensors)), [], 0
+        for tensor in tensors:
+            strong.append(tensor.detach() if tensor.requires_grad else tensor)
+            self.nbytes += tensor.numel() * tensor.itemsize
+        self._strong: list[Tensor] | None = strong
 
     def loosen(self) -> None:
         """Leave it to the job how long they live."""
@@ -78,14 +80,18 @@ class KeptCall:
         self._leaves, self._names = [*args, *kwargs.values()], list(kwargs)
         self._spec: Any = None
         self._other_bytes = 0
-        if _FLAT.issuperset(map(type, self._leaves)):
-            tensors = [leaf for leaf in self._leaves if type(leaf) is Tensor]
-        else:
-            tensors = self._take_apart(args, kwargs)
-        self._leaves = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        is_flat = _FLAT.issuperset(map(type, self._leaves))
+        tensors = [] if is_flat else self._take_apart(args, kwargs)
+        for place, leaf in enumerate(self._leaves):
+            if isinstance(leaf, Tensor):
+                tensors.append(leaf)
+                self._leaves[place] = _TENSOR
         self.inputs = HeldTensors(tensors)
-        self.shapes = [tensor.shape for tensor in tensors if not tensor.is_nested]
-        self._versions = list(map(_version, tensors))
+        self.shapes: list[torch.Size] = []
+        self._versions: list[int] = []
+        for tensor in tensors:
+            self.shapes += [] if tensor.is_nested else [tensor.shape]
+            self._versions.append(_version(tensor))
         self.random_state = torch.default_generator.get_state()
         self.device_random_state = device.random_state(devices) if devices else []
         self.autocast: tuple[str, torch.dtype] | None = None
@@ -131,6 +137,7 @@ class KeptCall:
         return leaves[:count], dict(zip(self._names, leaves[count:], strict=True))
 
     def _take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """Find the leaves; or, if they cannot be kept, give the tensors among them."""
         leaves, spec = _pytree.tree_flatten((args, kwargs))
         if strangers := [leaf for leaf in leaves if not isinstance(leaf, _PLAIN)]:
             kind, self._leaves = type(strangers[0]).__name__, []  # It may hold anything.
@@ -140,7 +147,7 @@ class KeptCall:
         sizes = (leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
         texts = (len(leaf) for leaf in leaves if isinstance(leaf, str | bytes))
         self._other_bytes = sum(sizes) + sum(texts) + _LEAF_BYTES * len(leaves)
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return []
 
 
 class KeptCalls:

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smdebug_lite.capture.closing import despite_ctrl_c
 from smdebug_lite.capture.flight.watching import Watching
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.pytorch import compiled, device
 from smdebug_lite.pytorch.attach import Lifted, contained
@@ -48,7 +48,7 @@ class Watcher(Watching, Hook):
         "other kind, call hook.mark_step() where each step begins."
     )
 
-    @guarded
+    @guarded_for_user
     def register_module(self, module: nn.Module) -> None:
         start = perf_counter()
         # Within DDP's wrapper no collective is called, so a step can be run again there.
@@ -63,13 +63,13 @@ class Watcher(Watching, Hook):
 
     register_hook = register_module
 
-    @guarded
+    @guarded_for_user
     def set_mode(self, mode: ModeKeys) -> None:
         """Watching finds the mode by itself. In EVAL or PREDICT, each call is a step."""
         super().set_mode(mode)
         self._told = self.mode
 
-    @guarded
+    @guarded_for_user
     def mark_step(self) -> None:
         if torch.compiler.is_compiling() or not self._parts:
             super().mark_step()
@@ -339,7 +339,7 @@ class Watcher(Watching, Hook):
         self._clock.resume(clock.OPTIMIZER)
         if skipped:
             self._update_ended(optimizer, None, None)
-        if stopped := self._own_stop():
+        if record and record.examined and (stopped := self._own_stop()):
             self._update_ended(optimizer, None, None)
             self.close()
             raise stopped

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from smdebug_lite.capture.flight.watching import Watching
-from smdebug_lite.core.faults import guarded
+from smdebug_lite.core.faults import guarded, guarded_for_user
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.executions import Execution, Piece
@@ -30,7 +30,7 @@ class KerasWatcher(Watching, KerasHook):
         "model's train_step and call fit. To save its tensors only, use hook.wrap_tape."
     )
 
-    @guarded
+    @guarded_for_user
     def watch_model(self, model: Any) -> None:
         """Record this model's calls of `fit` and `evaluate`, with no callback passed."""
         if not values.is_a(model, "Model"):
