@@ -97,7 +97,7 @@ class Vitals:
 
 
 class VitalsFollower:
-    """Holds what has been read of the vitals of the global steps in `kept`, and reads on when asked."""
+    """Holds the vitals of the global steps in `kept`, and reads on when asked."""
 
     def __init__(self, store: Store, on_damage: Callable[[str, str], None], kept: range) -> None:
         self._reader, self._kept = VitalsReader(store, on_damage), kept
