@@ -54,6 +54,8 @@ class _Event:
 
     def query(self) -> bool:
         self.stand_in.check("a query")
+        if threading.get_ident() != self.stand_in.thread and self.stand_in.is_in_capture:
+            self.stand_in.object_to("another thread's query during capture")
         self.queries += 1
         if self.queries > _LAG_QUERIES:
             self.stand_in.run_to(self.number)
@@ -76,8 +78,8 @@ class StandIn(device.Cuda):
         self.free_bytes = 1 << 40
         self.pinned_bytes = self.recorded = self.passed = 0
         self.copies: deque[tuple[int, Tensor, Tensor]] = deque()
-        self._capturing = False
-        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self.is_in_capture = False
+        self._pid, self.thread = os.getpid(), threading.get_ident()
         self._lock = threading.RLock()
 
     def install(self) -> StandIn:
@@ -92,12 +94,12 @@ class StandIn(device.Cuda):
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         """As while a CUDA graph is captured."""
-        self._capturing = True
+        self.is_in_capture = True
         try:
             with self.noting_reads():
                 yield
         finally:
-            self._capturing = False
+            self.is_in_capture = False
 
     @contextlib.contextmanager
     def noting_reads(self) -> Iterator[None]:
@@ -113,17 +115,19 @@ class StandIn(device.Cuda):
 
     def is_capturing(self) -> bool:
         self.check("a question", during_capture=True)
-        return self._capturing and threading.get_ident() == self._thread
+        return self.is_in_capture and threading.get_ident() == self.thread
 
-    def record(self, where: torch.device, timed: bool) -> _Event:
+    def record(self, where: torch.device, timed: bool, sleeps: bool = False) -> _Event:
         self.check("an event")
         self.recorded += 1
         self.run_to(self.recorded - _LAG_EVENTS)
         return self._owned(_Event(self, self.recorded))
 
     def wait(self, event: _Event) -> None:
+        if event.number <= self.passed:
+            return self.check("a wait")
         self._note_wait()
-        if self.hangs and threading.get_ident() == self._thread:
+        if self.hangs and threading.get_ident() == self.thread:
             self.object_to("a wait for a device that hangs")
         self.run_to(event.number)
 
@@ -161,7 +165,7 @@ class StandIn(device.Cuda):
         """Object, if this is no time or place for a call."""
         if os.getpid() != self._pid:
             _abort(f"{what} after fork")
-        if self._capturing and not during_capture and threading.get_ident() == self._thread:
+        if self.is_in_capture and not during_capture and threading.get_ident() == self.thread:
             self.object_to(f"{what} during capture")
 
     def object_to(self, what: str) -> None:
@@ -176,7 +180,7 @@ class StandIn(device.Cuda):
 
     def _note_wait(self) -> None:
         self.check("a wait")
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self.thread:
             frame: Any = sys._getframe()
             self.waits.append([])
             while frame := frame.f_back:

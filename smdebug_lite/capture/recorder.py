@@ -75,16 +75,20 @@ class Recorder:
         self.store, self.attempt, self.faults = store, attempt, faults
         self._planner = planner
         self._plans_described = 0
-        self._background = background.Background(faults, max_buffer_bytes)
-        self.writer = RunWriter(store, attempt, exports, faults, self._background.note_progress)
-        self._background.on_tick = self.writer.flush
-        own = copier(self._background)
-        self._copy, self._block_of = own.copy, own.block_of
         self._unpublished: deque[OpenStep] = deque()
         self._latest: OpenStep | None = None
         self._scalars_queued = 0
         self._closed = self._mirrors_only = False
-        self.export_collections()
+        self._background = background.Background(faults, max_buffer_bytes)
+        try:
+            self.writer = RunWriter(store, attempt, exports, faults, self._background.note_progress)
+            self._background.on_tick = self.writer.flush
+            own = copier(self._background)
+            self._copy, self._block_of = own.copy, own.block_of
+            self.export_collections()
+        except BaseException:
+            self._background.close()
+            raise
 
     def open(self, at: StepId, time_us: int, plan: Plan | None) -> OpenStep | None:
         """Begin a step's file. None if that step is over, or the disk hangs and none can wait."""

@@ -102,7 +102,7 @@ class TorchCopier(Copier):
         try:
             target = torch.from_numpy(lease.memory).view(tensor.dtype).view(shape)
             (driver.fetch if driver else Tensor.copy_)(target, tensor.resolve_conj().resolve_neg())
-            arrived = device.Mark(where) if driver else None
+            arrived = device.Mark(where, sleeps=True) if driver else None
         except BaseException:
             lease.release()
             raise

@@ -39,9 +39,9 @@ class Cuda:
         """Whether a graph is being captured, which any other call here would break."""
         return cuda.is_current_stream_capturing()
 
-    def record(self, where: torch.device, timed: bool) -> Any:
-        """An event, with `query` and `elapsed_time`."""
-        event = cuda.Event(enable_timing=timed)
+    def record(self, where: torch.device, timed: bool, sleeps: bool = False) -> Any:
+        """An event, with `query` and `elapsed_time`. Unless it `sleeps`, a wait for it spins."""
+        event = cuda.Event(enable_timing=timed, blocking=sleeps)
         event.record(cuda.current_stream(where))
         return event
 
@@ -89,19 +89,20 @@ class Mark:
 
     __slots__ = ("__weakref__", "_driver", "_event", "_holds", "where")
 
-    def __init__(self, where: torch.device, timed: bool = False, holds: object = None) -> None:
+    def __init__(
+        self, where: torch.device, timed: bool = False, holds: object = None, sleeps: bool = False
+    ) -> None:
         self.where, self._driver, self._holds = where, drivers[where.type], holds
-        self._event = self._driver.record(where, timed)
+        self._event = self._driver.record(where, timed, sleeps)
         keep_from_children(self)
 
     def is_passed(self) -> bool:
-        """Whether the device has come this far."""
+        """Whether the device has come this far. On another thread, asking may break a capture."""
         return self._event.query()
 
     def wait(self) -> None:
         """Until it has. For any thread."""
-        if not self._event.query():
-            self._driver.wait(self._event)
+        self._driver.wait(self._event)
 
     def seconds_to(self, later: Mark) -> float:
         """The device's time between two timed marks. Waits for both."""
@@ -207,15 +208,16 @@ def memory_allowance(where: torch.device | None) -> int:
 
 
 def random_state(devices: Iterable[torch.device]) -> RandomState:
-    """That of these accelerators. The host keeps it, so nothing waits."""
-    return [(where, torch.get_device_module(where).get_rng_state(where)) for where in devices]
+    """That of those accelerators that tell it. The host keeps it, so nothing waits."""
+    getters = ((w, getattr(getattr(torch, w.type, None), "get_rng_state", None)) for w in devices)
+    return [(where, get(where)) for where, get in getters if get]
 
 
 @contextlib.contextmanager
 def drawing_from(host_state: Tensor, states: RandomState) -> Iterator[None]:
     """Afterwards the job has its own random state back, on every device of these kinds."""
     kinds = {where.type for where, _ in states} | ({"cuda"} if cuda._initialized else set())
-    counts = {kind: torch.get_device_module(kind).device_count() for kind in kinds}
+    counts = {kind: getattr(torch, kind).device_count() for kind in kinds}
     every = (torch.device(kind, index) for kind in kinds for index in range(counts[kind]))
     before = torch.get_rng_state(), random_state(every)
     try:
@@ -228,7 +230,7 @@ def drawing_from(host_state: Tensor, states: RandomState) -> Iterator[None]:
 def _set_random_state(host_state: Tensor, states: RandomState) -> None:
     torch.set_rng_state(host_state)
     for where, state in states:
-        torch.get_device_module(where).set_rng_state(state, where)
+        getattr(torch, where.type).set_rng_state(state, where)
 
 
 @cache

@@ -49,12 +49,8 @@ class Rehearsal:
 
     def run(self, batch: Any) -> Caught:
         """The activations that the coming step will have."""
-        before = list(map(values.read, self._written))
-        try:
+        with values.restoring(self._written):
             found = self._function(self._as_step_gets_it(batch))
-        finally:
-            for variable, value in zip(self._written, before, strict=True):
-                values.write(variable, value)
         if not found[1:]:
             return found[0]
         return {

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -124,6 +125,19 @@ def write(variable: Any, value: Any) -> None:
         return
     for copy in copies(variable):
         sys.modules["tensorflow"].raw_ops.AssignVariableOp(resource=copy.handle, value=value)
+
+
+@contextlib.contextmanager
+def restoring(variables: list[Any]) -> Iterator[None]:
+    """They get their values back after the block, which never runs if writing them fails."""
+    before = [(copy, read(copy)) for variable in variables for copy in copies(variable)]
+    for copy, value in before[:1]:
+        write(copy, value)
+    try:
+        yield
+    finally:
+        for copy, value in before:
+            write(copy, value)
 
 
 def as_numpy(value: Any) -> np.ndarray:

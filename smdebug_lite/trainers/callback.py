@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from smdebug_lite.auto import Callback, watching
+from smdebug_lite.core.faults import Faults
 from smdebug_lite.trainers.hook import TrainerWatcher
 
 
@@ -33,6 +34,10 @@ class BaseCallback:
         self._training = False
         # A wrong option raises now, and not once the data and the model have been loaded.
         self.hook: Any = self._watch(nn.Module(), out_dir, {**options, "dry_run": True})
+
+    @property
+    def _faults(self) -> Faults:
+        return self.hook._faults
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_training": False}  # A hook's copy records nothing.

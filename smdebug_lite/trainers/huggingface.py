@@ -14,6 +14,7 @@ from accelerate.state import GradientState
 from transformers import Trainer, TrainerCallback
 
 from smdebug_lite.core import environment
+from smdebug_lite.core.faults import guarded, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patches import Patch
 from smdebug_lite.trainers.callback import BaseCallback
@@ -31,31 +32,37 @@ class WatchCallback(BaseCallback, TrainerCallback):
             _wrap_train()
         return super().__new__(cls)
 
+    @guarded_for_user  # A folder that is taken is the script's to hear of.
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         gradients = GradientState()
         self._begin(kwargs["model"], lambda: state.global_step, lambda: gradients.sync_gradients)
         self.hook.expect_evaluation()
 
+    @guarded
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._logs_evaluation = False
         self.hook.expect_training()
 
+    @guarded
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.hook.end_update()
         self.hook.expect_evaluation()  # The trainer does not say when one begins.
         if self.hook.should_stop():
             control.should_training_stop = True
 
+    @guarded
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._logs_evaluation = True
         self.hook.end_evaluation()
         self.hook.expect_evaluation()
 
+    @guarded
     def on_evaluate(self, *event: Any, **kwargs: Any) -> None:
         self._logs_evaluation = False
 
     on_predict = on_evaluate
 
+    @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         metrics = dict(logs or {})
         if self._logs_evaluation:
@@ -63,10 +70,12 @@ class WatchCallback(BaseCallback, TrainerCallback):
         mode = ModeKeys.EVAL if self._logs_evaluation else ModeKeys.TRAIN
         self.hook.save_metrics(metrics.items(), mode)
 
+    @guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._ended_by_train:  # A subclass has a `train` of its own.
             self._end()
 
+    @guarded
     def _leave_train(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._ended_by_train = False
         self._end(error)

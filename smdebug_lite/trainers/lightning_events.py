@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from smdebug_lite.core.faults import guarded, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.trainers.callback import BaseCallback
 
@@ -14,19 +15,23 @@ from smdebug_lite.trainers.callback import BaseCallback
 class LightningEvents(BaseCallback):
     """It begins after the sanity check, and after a checkpoint has been restored."""
 
+    @guarded_for_user  # A folder that is taken is the script's to hear of.
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._logged: dict[str, Any] = {}
         self._step_before, self._updated = trainer.global_step, False
         self._begin(pl_module, lambda: trainer.global_step, lambda: trainer.is_last_batch)
 
+    @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._save_metrics(trainer, ModeKeys.TRAIN)
 
+    @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: Any, **more: Any) -> None:
         if self._updated:  # The module's own on_train_batch_end runs after ours, and may log.
             self._save_metrics(trainer, ModeKeys.TRAIN)
         self._step_before = trainer.global_step
 
+    @guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *batch: Any, **more: Any) -> None:
         counted = trainer.global_step != self._step_before
         self._updated = counted or not pl_module.automatic_optimization
@@ -36,12 +41,15 @@ class LightningEvents(BaseCallback):
             if self.hook.should_stop():
                 trainer.should_stop = True
 
+    @guarded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._save_metrics(trainer, ModeKeys.TRAIN)
 
+    @guarded
     def on_validation_batch_start(self, *batch: Any, **more: Any) -> None:
         self.hook.expect_evaluation(True)
 
+    @guarded
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, *batch: Any, **more: Any
     ) -> None:
@@ -49,15 +57,19 @@ class LightningEvents(BaseCallback):
         self.hook.expect_training()
         self._save_metrics(trainer, ModeKeys.EVAL)
 
+    @guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._save_metrics(trainer, ModeKeys.EVAL)
 
+    @guarded
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._save_metrics(trainer, ModeKeys.TRAIN)
 
+    @guarded
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._end()  # The progress bar is gone by now, so the verdict gets lines of its own.
 
+    @guarded
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
 

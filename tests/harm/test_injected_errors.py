@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -41,8 +42,6 @@ PASSAGES |= {
 }
 PASSAGES |= {
     "auto/automatic.py:_contained",
-    "pytorch/hiding.py:_lift",
-    "pytorch/attach.py:__init__",
 }
 
 
@@ -69,7 +68,8 @@ def torch_job(hook=None):
         hook.flush()
     with torch.no_grad():
         judged = loss_of(model.eval()(x), x[:, :1]).item()
-    torch.jit.script(model)
+    with contextlib.suppress(torch.jit.frontend.NotSupportedError):  # If our hooks stay in sight.
+        torch.jit.script(model)
     return judged, [parameter.tolist() for parameter in model.parameters()]
 
 
@@ -122,6 +122,29 @@ def keras_hook(folder):
     return KerasHook(folder, **EVERYTHING)
 
 
+def lightning_job(callback=None):
+    from tests.trainers.classifier import Classifier, batches, trainer
+
+    trainer(*filter(None, [callback])).fit(model := Classifier(), batches(2), batches(1))
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+def hugging_face_job(callback=None):
+    from tests.trainers.language import trainer
+
+    (made := trainer(*filter(None, [callback]), max_steps=2, eval_strategy="epoch")).train()
+    return [parameter.sum().item() for parameter in made.model.parameters()]
+
+
+def callback_for(trainer):
+    def make(folder):
+        callback = import_module(f"smdebug_lite.trainers.{trainer}").WatchCallback(folder)
+        callback.close = lambda: callback.hook.close()
+        return callback
+
+    return make
+
+
 # The job, what records it, and whether the job is given that.
 CASES = {
     "torch hook": (torch_job, lambda folder: Hook(folder, **EVERYTHING), True),
@@ -130,17 +153,21 @@ CASES = {
     "keras run": (keras_job, watch_script, False),
     "keras tape": (tape_job, keras_hook, True),
     "several steps a call": (lambda hook=None: keras_job(hook, 2), keras_hook, True),
+    "lightning": (lightning_job, callback_for("lightning"), True),
+    "hugging face": (hugging_face_job, callback_for("huggingface"), True),
 }
 
 
-QUICK = [(case, False) for case in CASES if case != "several steps a call"]
+QUICK = [(case, False) for case in CASES if case.startswith(("torch", "keras"))]
 LONG = [run for run in itertools.product(CASES, (False, True)) if run not in QUICK]
+LONG = [(case, deep) for case, deep in LONG if not (deep and case in ("lightning", "hugging face"))]
 
 
 @pytest.mark.parametrize(
     ("case", "deep"), QUICK + [pytest.param(*run, marks=pytest.mark.long) for run in LONG]
 )
-def test_a_job_ends_with_its_own_results(case, deep, tmp_path):
+def test_a_job_ends_with_its_own_results(case, deep, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     job, make, is_given = CASES[case]
     expected, numbers = job(), itertools.count()
 

@@ -140,9 +140,7 @@ def test_every_device_gets_its_random_state_back(monkeypatch):
         get_rng_state=lambda where: states[where.index],
         set_rng_state=lambda state, where: states.update({where.index: state}),
     )
-    real = torch.get_device_module
-    pick = lambda kind: accelerator if "xpu" in str(kind) else real(kind)  # noqa: E731
-    monkeypatch.setattr(torch, "get_device_module", pick)
+    monkeypatch.setattr(torch, "xpu", accelerator)
     earlier = device.random_state([torch.device("xpu", 0)])
     states[0] = "c"
     with device.drawing_from(torch.get_rng_state(), earlier):

@@ -102,6 +102,6 @@ def test_two_ranks_record_one_run_resume_it_and_stop_at_the_same_step(name, monk
         assert table.steps.tolist() == list(range(first["last"]))
     assert np.mean([table["loss"][:6] for table in tables], 0) == approx(first["losses"], rel=1e-5)
     logged = scalar(trial, "loss" if launcher else "train_loss_step")
-    assert list(logged) == list(range(first["last"]))
+    assert list(logged) == list(range(first["last"] - bool(launcher)))  # It logs after the stop.
     assert "NonFiniteOrigin at step 7" in done.stderr
     assert trial.loaded_all_steps and not trial.faults()

@@ -57,7 +57,7 @@ class Watching(BaseHook):
         # Python keeps the exception that ended the script, and so does a notebook's kernel.
         error = getattr(sys, "last_value", None)
         if flight and id(error) != self._earlier_error:
-            flight.note_error(error, fatal=True)
+            self._faults.attempt(flight.note_error, error, fatal=True)
         super()._close()
         self._flight = None
         if flight:
@@ -68,7 +68,7 @@ class Watching(BaseHook):
     def __exit__(self, *exception: Any) -> None:
         sigterm.stand_still()  # The error may only be that of workers which it has ended.
         if self._flight:
-            self._flight.note_error(exception[1], fatal=True)
+            self._faults.attempt(self._flight.note_error, exception[1], fatal=True)
         self.close()
 
     def _start(self, resume: bool, max_buffer_bytes: int) -> None:

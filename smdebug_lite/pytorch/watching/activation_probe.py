@@ -22,7 +22,7 @@ from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.probes import is_measurable
 from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
 
-# A larger tensor is judged by evenly spread rows, with all of its units.
+# A larger tensor is judged by evenly spread rows, and a very wide one by some of its units.
 _MAX_ELEMENTS = 1 << 16
 _MIN_ROWS = 64
 _MOST_ELEMENTS = 1 << 19

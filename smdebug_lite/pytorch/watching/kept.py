@@ -94,6 +94,8 @@ class KeptCall:
             self._versions.append(_version(tensor))
         self.random_state = torch.default_generator.get_state()
         self.device_random_state = device.random_state(devices) if devices else []
+        if len(self.device_random_state) < len(devices):
+            self.refusal = "its device's random state could not be put back"
         self.autocast: tuple[str, torch.dtype] | None = None
         if is_any_autocast_on():
             kind = devices[0].type if devices else "cpu"

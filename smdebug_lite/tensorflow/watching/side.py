@@ -76,15 +76,10 @@ class SideRun:
     def run(self, batch: Any, state: list[tuple[Any, Any]] | None = None) -> Any:
         """Run it, with these values in these variables meanwhile."""
         given = state or []
-        touched = [*self._written, *(variable for variable, _ in given)]
-        before = list(map(values.read, touched))
-        try:
+        with values.restoring([*self._written, *(variable for variable, _ in given)]):
             for variable, value in given:
                 values.write(variable, value)
             return self._function(self._as_tensors(batch))
-        finally:
-            for variable, value in zip(touched, before, strict=True):
-                values.write(variable, value)
 
     def _run(self, batch: Any) -> Any:
         watched, trace = self._watched, Trace(values.traced_graph(), batch)
