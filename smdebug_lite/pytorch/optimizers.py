@@ -61,6 +61,7 @@ class UpdateWatch:
 
     def remove(self) -> None:
         """Stop watching."""
+        _scaler_patch.release(self)
         for handle in (self._handle, *self._own_handles.values()):
             handle.remove()
 

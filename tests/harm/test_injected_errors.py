@@ -179,6 +179,7 @@ def test_a_job_ends_with_its_own_results(case, deep, tmp_path, monkeypatch):
             except Injected:
                 return "raised", found
 
+    recorded(contextlib.nullcontext())  # What is imported on first use is no place.
     result, places = recorded(listing(PASSAGES))
     chosen = [place for place, is_first in places.items() if is_first != deep]
     assert result == expected and len(chosen) > 4

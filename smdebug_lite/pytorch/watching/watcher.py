@@ -8,6 +8,7 @@ unless a loss is computed from them in evaluation mode, which makes an EVAL step
 from __future__ import annotations
 
 import threading
+from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
@@ -96,14 +97,24 @@ class Watcher(Watching, Hook):
         self._anomalies = self._measuring.anomalies
         self._entries = Entries(self._enter, self._leave, faults)
         self._evaluation = LossListener(contained(self._on_evaluation_loss, faults), faults)
-        self._scaled, self._loader = ScaledLoss(faults), LoaderTimer(self._clock, faults)
-        backward = BackwardWatch(self._backward_begins, self._backward_ended, faults)
-        backward.switch(True)
-        self._updates.watch_scaler(self, True)
-        after_update = register_optimizer_step_post_hook(contained(self._update_ended, faults))
-        self._parts = [self._entries, self._scaled, self._loader, backward, after_update]
-        self._waits = Waits(self._profiler, faults, self._clock)
-        self._parts += [self._waits, self._measuring]
+        with ExitStack() as undoing:  # If one of them fails, none stays in place.
+
+            def part(made: Any) -> Any:
+                undoing.callback(made.remove)
+                parts.append(made)
+                return made
+
+            parts: list[Any] = [self._entries, self._measuring]
+            self._scaled, self._loader = (
+                part(ScaledLoss(faults)),
+                part(LoaderTimer(self._clock, faults)),
+            )
+            part(BackwardWatch(self._backward_begins, self._backward_ended, faults)).switch(True)
+            part(register_optimizer_step_post_hook(contained(self._update_ended, faults)))
+            self._waits = part(Waits(self._profiler, faults, self._clock))
+            self._updates.watch_scaler(self, True)
+            undoing.pop_all()
+        self._parts = parts
 
     def _detach(self) -> None:
         try:
