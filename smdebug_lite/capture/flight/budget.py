@@ -44,7 +44,7 @@ class Budget:
     def __init__(self, share: float) -> None:
         self._share = share
         self._probes = {name: _Probe() for name in _EARLY_RUNS}
-        self._step_seconds = 0.0
+        self._step_seconds = self._plain_step_seconds = 0.0
         self._steps = 0
         self._balance = 0.0  # The share of the job's time so far, less all that was spent.
         self._layer_bytes = 0
@@ -93,7 +93,7 @@ class Budget:
 
     def seconds_for_incident(self, step_seconds: float = 0.0) -> float:
         """All that is left. `step_seconds` is the running step's time, which may be the first."""
-        return self._balance + _allowance(max(step_seconds, self._step_seconds))
+        return self._balance + _allowance(max(step_seconds, self._plain_step_seconds))
 
     def stored(self, nbytes: int) -> None:
         """A row of a table of layers takes this much disk."""
@@ -110,11 +110,13 @@ class Budget:
         # The first steps are slow, so the mean forgets quickly while there have been few.
         weight = 0.02 if self._steps > 150 else min(1.0, 3 / self._steps)
         self._step_seconds += weight * (seconds - self._step_seconds)
+        if self._steps > 1:  # The first may have compiled, which must not swell the allowance.
+            self._plain_step_seconds = min(seconds, self._step_seconds)
         if self._steps <= 16 or not self._steps % 16:
             self._space_out()
 
     def _routine_seconds(self) -> float:
-        return self._balance + _ROUTINE_PART * _allowance(self._step_seconds)
+        return self._balance + _ROUTINE_PART * _allowance(self._plain_step_seconds)
 
     def _space_out(self) -> None:
         spare = self._routine_seconds()

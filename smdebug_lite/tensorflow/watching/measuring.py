@@ -24,6 +24,8 @@ from smdebug_lite.tensorflow.watching.stepping import WatchedStep
 
 # Taking one step out of a call that runs several is slow, so at most every so many are split.
 _CALLS_PER_SPLIT = 4
+# What each parameter's part of our branch adds to tracing the step, where no clock can tell it.
+_BRANCH_SECONDS = 0.006
 
 
 class Measuring:
@@ -148,6 +150,8 @@ class Measuring:
         self.clock.rest()
 
     def _guess_costs(self, probes: Probes) -> None:
+        if probes.watched.inside:
+            self._budget.charge(_BRANCH_SECONDS * len(probes.parameters))
         self._budget.expect(ACTIVATIONS, probes.tracing_seconds())
         self._budget.expect(PARAMETERS, probes.reading_seconds())
 

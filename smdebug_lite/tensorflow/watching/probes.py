@@ -182,15 +182,18 @@ class Probes:
     def _weigh(self) -> tuple[np.ndarray, list[Any]]:
         """Eagerly, since tracing would cost as much as hundreds of runs."""
         norms, samples = [], []
+        scratch: dict[Any, Any] = {}
         for variable, stride in zip(self.parameters, self._strides, strict=True):
             flat = _flat(variable)
             samples.append(_sample(flat, stride))
-            norms.append(_norm(flat))
+            norms.append(_norm(flat, scratch))
         return np.array([float(norm) for norm in norms]), samples
 
     def _compare(self, before: list[Any]) -> np.ndarray:
         parts = zip(self.parameters, self._strides, before, strict=True)
-        norms = [_norm(_sample(_flat(variable), stride) - old) for variable, stride, old in parts]
+        norms = [
+            _norm(_sample(_flat(variable), stride) - old, {}) for variable, stride, old in parts
+        ]
         return np.array([float(norm) for norm in norms])
 
 
@@ -205,27 +208,35 @@ def _flat(variable: Any) -> Any:
 
 
 def _sample(flat: Any, stride: int) -> Any:
-    return _widened(flat[:: int(stride)], copy=True)
+    return _widened(flat[:: int(stride)])
 
 
-def _norm(flat: Any) -> Any:
-    """Only a piece at a time is copied to float32."""
+def _norm(flat: Any, scratch: dict[Any, Any]) -> Any:
+    """Only a piece at a time is copied to float32.
+
+    On PyTorch that goes into one buffer for each device: fresh ones would fragment the heap.
+    """
     if isinstance(flat, np.ndarray):
         with np.errstate(all="ignore"):
             return np.sqrt(flat.dot(flat))
-    size = flat.shape[0] if "float32" in str(flat.dtype) else _PIECE_ELEMENTS
+    is_wide = "float32" in str(flat.dtype)
+    size = flat.shape[0] if is_wide else _PIECE_ELEMENTS
     starts = range(0, flat.shape[0], max(size, 1))
-    pieces = (_widened(flat[start : start + size] if starts[1:] else flat) for start in starts)
-    if values.is_torch(flat):
-        return sum(piece.dot(piece) for piece in pieces) ** 0.5
-    return (2 * sum(map(sys.modules["tensorflow"].nn.l2_loss, pieces))) ** 0.5
+    pieces = (flat[start : start + size] if starts[1:] else flat for start in starts)
+    if not values.is_torch(flat):
+        return (2 * sum(sys.modules["tensorflow"].nn.l2_loss(_widened(p)) for p in pieces)) ** 0.5
+    if not is_wide:
+        if flat.device not in scratch:
+            scratch[flat.device] = flat.new_empty(size, dtype=sys.modules["torch"].float32)
+        pieces = (scratch[flat.device][: len(piece)].copy_(piece) for piece in pieces)
+    return sum(piece.dot(piece) for piece in pieces) ** 0.5
 
 
-def _widened(part: Any, copy: bool = False) -> Any:
+def _widened(part: Any) -> Any:
     if isinstance(part, np.ndarray):
         return part.astype(np.float32)
     if values.is_torch(part):
-        return part.to(sys.modules["torch"].float32, copy=copy)
+        return part.to(sys.modules["torch"].float32, copy=True)
     return sys.modules["tensorflow"].cast(part, "float32")
 
 
