@@ -70,7 +70,7 @@ def test_the_sample_with_time_ranges(tmp_path, monkeypatch):
         ({"tensorboard_dir": 5}, None, "tensorboard_dir must be text"),
         ({"tensorboard_dir": "C:\temp"}, None, "tensorboard_dir .*write each backslash twice"),
         (None, {"include_regex": "a,\bfc"}, "'weights'.*include_regex .*each backslash twice"),
-        (None, {"include_regex": "((.*){200}){200}!"}, "'weights'.*include_regex .*could take hours"),
+        (None, {"include_regex": "(a{999}){999}"}, "'weights'.*include_regex .*could take hours"),
         ("text", None, "HookParameters .* must be a JSON object"),
         (None, {"reductions": "l2"}, "'weights'.*Unknown reduction 'l2'.*Closest: 'l2_norm'"),
         (None, {"include_regex": "*a"}, "'weights'.*include_regex '\\*a' is not a regular"),
