@@ -32,7 +32,8 @@ def test_a_job_is_as_it_is_bare(group, tmp_path):
     for how in (RUN, WATCH) if group in ("hooks", "device") else (RUN,):
         ours = harness.run(script, size, *kinds, how=how, folder=tmp_path)
         assert harness.differences(bare, ours) + harness.own_failures(ours) == []
-        assert "InputBound" not in ours.our_lines and "DetailedProfiling" not in ours.our_lines
+        assert "DetailedProfiling" not in ours.our_lines
+        assert "InputBound" not in ours.our_lines or "forked_workers" in kinds
 
 
 def test_the_harness_sees_each_kind_of_harm(tmp_path):

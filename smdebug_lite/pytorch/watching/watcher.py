@@ -51,6 +51,8 @@ class Watcher(Watching, Hook):
 
     @guarded_for_user
     def register_module(self, module: nn.Module) -> None:
+        if self._is_active():
+            self._take_census()  # Its one search is bounded, and is a part of the start.
         start = perf_counter()
         # Within DDP's wrapper no collective is called, so a step can be run again there.
         super().register_module(
