@@ -98,7 +98,9 @@ def test_mixed_precision_saves_the_weights_that_the_optimizer_has(job):
 )
 def test_one_worker_saves_unless_the_others_have_shards(job, name, workers):
     trial = job.trial(name)
-    assert (trial.workers(), trial.num_workers) == (workers, len(workers))
+    assert trial.num_workers == len(workers) and set(workers) <= set(trial.workers())
+    for other in set(trial.workers()) - set(workers):  # It is listed for its vitals alone.
+        assert len(trial.vitals(worker=other))
     assert trial.tensor("Net_first.weight").workers(0) == workers
     attempts = read_attempts(LocalStore(str(job.folder / name)))
     assert [(a.number, a.rank, a.world_size) for a in attempts] == [(0, 0, 2), (0, 1, 2)]

@@ -38,7 +38,7 @@ def test_the_sampler_is_given_every_local_ranks_process_and_gpus(
 ):
     given, makers, gpus = {}, gauges.makers, sampler.Gpus
     monkeypatch.setattr(gauges, "makers", lambda pids: makers(given.setdefault("pids", pids)))
-    monkeypatch.setattr(sampler, "Gpus", lambda seen: gpus(given.setdefault("gpus", seen)))
+    monkeypatch.setattr(sampler, "Gpus", lambda seen, _: gpus(given.setdefault("gpus", seen)))
     configure()
     start(rank=0)
     wait_until(lambda: readings_in(run))
