@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.harness import Timing, serve, timed
-from smdebug_lite.tensorflow.watching import KerasWatcher
+from smdebug_lite import watch
 from smdebug_lite.trials import create_trial
 
 
@@ -22,9 +22,7 @@ def _job(watched: bool, folder: str, width: int, rows: int, steps: int) -> tuple
     layers = [keras.layers.Dense(width, "relu") for _ in range(2)]
     model = keras.Sequential([keras.Input((width,)), *layers, keras.layers.Dense(10, "softmax")])
     model.compile(keras.optimizers.SGD(1e-3), "sparse_categorical_crossentropy")
-    watcher = KerasWatcher(f"{folder}-{width}") if watched else None
-    if watcher:
-        watcher.watch_model(model)
+    watcher = watch(model, f"{folder}-{width}") if watched else None
     return model, tf.data.Dataset.from_tensor_slices((x, y)), watcher
 
 

@@ -97,7 +97,7 @@ def write_saved(folder: str, steps: int = STEPS, layers: int = LAYERS) -> None:
         folder, save_config=SaveConfig(save_interval=_SAVE_INTERVAL), strict=True
     ) as hook:
         for step in range(steps):
-            hook._begin_step()
+            hook._session.begin_step()
             hook.save_scalar("loss", losses[step])
             for number in range(layers) if step % _SAVE_INTERVAL == 0 else ():
                 weight, gradient = rng.standard_normal((2, 16, 16), np.float32)

@@ -24,7 +24,7 @@ _LAYERS = 8
 class _Hook(BaseHook):
     def begin_step(self, mode: modes) -> None:
         self.set_mode(mode)
-        self._begin_step()
+        self._session.begin_step()
 
 
 def write_run(folder: str, steps: int, width: int, seed: int = 0) -> int:

@@ -43,11 +43,12 @@ def record(
     def work() -> None:
         with BaseHook(folder, save_config=SaveConfig(save_interval=1), save_all=True) as hook:
             for number in range(steps):
-                step = hook._begin_step()
-                assert step and hook._recorder
+                hook._session.begin_step()
+                step, recorder = hook._session.current, hook._session.recorder
+                assert step and recorder
                 for name, value in (values if number else {**values, **first}).items():
                     if keep := step.plan[name]:
-                        hook._recorder.save(step, keep, value)
+                        recorder.save(step, keep, value)
 
     return _measured(work)
 

@@ -17,8 +17,13 @@ HEALTHY = "healthy"
 
 _PATIENCE_SECONDS = 300
 _IMPORTS = {
-    "torch": ("torch", "torch._dynamo", "smdebug_lite.pytorch.watching"),
-    "keras": ("keras", "smdebug_lite.tensorflow.watching"),
+    "torch": (
+        "torch",
+        "torch._dynamo",
+        "smdebug_lite.pytorch.hook",
+        "smdebug_lite.pytorch.watching.update_steps",
+    ),
+    "keras": ("keras", "smdebug_lite.tensorflow.watching.watched_fit"),
 }
 
 

@@ -88,14 +88,17 @@ class Automatic:
             from smdebug_lite.pytorch.discovery import OptimizerWatch
 
             on_model = partial(self._contained, self._watch_trained)
-            self._undo.append(OptimizerWatch(on_model, self._torch_hook, self.is_under_run).remove)
+            self._undo.append(
+                OptimizerWatch(on_model, self._torch_adapter, self.is_under_run).remove
+            )
         else:
-            from smdebug_lite.tensorflow.watching import on_first_fit
+            from smdebug_lite.tensorflow.watching.attaching import on_first_fit
 
             self._undo.append(on_first_fit(partial(self._contained, self._watch), module))
 
-    def _torch_hook(self) -> Any:
-        return self.hook if hasattr(self.hook, "register_module") else None
+    def _torch_adapter(self) -> Any:
+        adapter = self.hook and self.hook._session.adapter
+        return adapter if hasattr(adapter, "paying") else None
 
     def _watch_trained(self, model: Any) -> None:
         if not frameworks.is_keras_model(model):  # That is watched when it is fitted.
@@ -104,13 +107,13 @@ class Automatic:
     def _watch(self, model: Any) -> None:
         if not self._active:
             return
-        kind = frameworks.watcher_class(model)
+        kind, adapter = frameworks.classes_for(model)
         if self.hook is None:
-            self._begin(kind)
-        if isinstance(self.hook, kind):
+            self._begin(kind, adapter)
+        if isinstance(self.hook, kind) and self.hook._session.flight:
             frameworks.attach(self.hook, model)
 
-    def _begin(self, kind: Any) -> None:
+    def _begin(self, kind: Any, adapter: Any) -> None:
         from smdebug_lite.auto.listening import Announcing
         from smdebug_lite.capture import lifetime
 
@@ -118,11 +121,11 @@ class Automatic:
         self._active = False  # It is tried once.
         try:
             with _silenced():
-                folder = self.folder_for(kind(self.out_dir, dry_run=True)._worker())
-                self.hook = kind(folder, listener=listener, **self.options)
+                folder = self.folder_for(kind._framework().worker)
+                self.hook = frameworks.new_hook(kind, adapter, folder, listener, self.options)
         finally:
             lifetime.set_hook(scripts_own)
-        listener.begin(self.hook)
+        listener.begin(self.hook._session)
         atexit.register(self.give_way)
         self._active = True
 

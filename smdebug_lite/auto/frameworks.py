@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from smdebug_lite.core.values import closest
@@ -34,23 +34,38 @@ def models_in(given: object) -> list[Any]:
     return models
 
 
-def watcher_class(model: object) -> Any:
-    """The hook that records this model."""
+def classes_for(model: object) -> tuple[Any, Any]:
+    """The hook that records this model, and the adapter that watches it."""
     if is_keras_model(model):
-        from smdebug_lite.tensorflow.watching import KerasWatcher
+        from smdebug_lite.tensorflow.keras import KerasHook
+        from smdebug_lite.tensorflow.watching.watched_fit import WatchedFit
 
-        return KerasWatcher
-    from smdebug_lite.pytorch.watching import Watcher
+        return KerasHook, WatchedFit
+    from smdebug_lite.pytorch.hook import Hook
+    from smdebug_lite.pytorch.watching.update_steps import UpdateSteps
 
-    return Watcher
+    return Hook, UpdateSteps
+
+
+def new_hook(kind: Any, adapter: Any, folder: str, listener: Any, options: dict[str, Any]) -> Any:
+    """A flight recorder, with no model yet. `options` are those of `watch`."""
+    from smdebug_lite.capture.flight.flight import FlightOptions
+    from smdebug_lite.capture.session import Watching
+
+    own = {field.name for field in dataclasses.fields(FlightOptions)}
+    parameters = inspect.signature(kind).parameters.values()
+    known = {p.name for p in parameters if not p.name.startswith("_")}.union(own, _OWN_OPTIONS)
+    for name in options.keys() - known:
+        hint = closest(name, known) or f" It takes: {', '.join(sorted(known))}."
+        raise SMDebugTypeError(f"watch has no option {name!r}.{hint}")
+    flight = FlightOptions(**{name: options[name] for name in options.keys() & own})
+    rest = {"export_tensorboard": True} | {n: v for n, v in options.items() if n not in own}
+    return kind(folder, **rest, _watching=Watching(adapter, flight, listener))
 
 
 def attach(hook: Any, model: Any) -> None:
-    """Have a watcher record a model."""
-    if is_keras_model(model):
-        hook.watch_model(model)
-    else:
-        hook.register_module(model)
+    """Have a flight recorder watch a model."""
+    hook._faults.attempt(hook._session.adapter.add_model, model)
 
 
 def parts_of(model: Any) -> list[Any]:
@@ -65,22 +80,6 @@ def own_model(model: Any) -> Any:
     from smdebug_lite.pytorch.compiled import replica
 
     return replica(model)
-
-
-def check_option_names(kind: type, names: Iterable[str]) -> None:
-    """Raise, with the closest names, for one that this watcher does not take."""
-    known = {
-        parameter.name
-        for base in kind.__mro__
-        if base.__module__.startswith("smdebug_lite.") and "__init__" in vars(base)
-        for parameter in inspect.signature(vars(base)["__init__"]).parameters.values()
-        if parameter.default is not parameter.empty
-    }
-    known = known.union(_OWN_OPTIONS) - {"listener"}
-    for name in names:
-        if name not in known:
-            hint = closest(name, known) or f" It takes: {', '.join(sorted(known))}."
-            raise SMDebugTypeError(f"watch has no option {name!r}.{hint}")
 
 
 def _is_instance(thing: object, module: str, name: str) -> bool:

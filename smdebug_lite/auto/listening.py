@@ -13,41 +13,38 @@ from smdebug_lite.auto.sidecar import Sidecar
 from smdebug_lite.auto.stop_on import NON_FINITE
 from smdebug_lite.auto.telling import Report, Teller, say
 from smdebug_lite.capture import lifetime
+from smdebug_lite.capture.flight.flight import Listener
+from smdebug_lite.capture.session import Session
+from smdebug_lite.core import changes
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.vitals import Incident
 from smdebug_lite.storage.places import Places, to_follow
 from smdebug_lite.storage.store import is_remote
 
 
-class Quiet:
-    """A `Listener` for a job that another process diagnoses. It only stops at a NaN, if asked."""
-
-    wants_vitals = False
+class Quiet(Listener):
+    """For a job that another process diagnoses. It only stops at a NaN, if asked."""
 
     def __init__(self, stop_on: list[str]) -> None:
         self.closed = False
         self._stop_on = stop_on
-        self._hook: Any = None
+        self._session: Session | None = None
         self._reason = ""
 
-    def begin(self, hook: Any) -> None:
+    def begin(self, session: Session) -> None:
         """The hook has been made."""
-        self._hook = hook
-
-    def on_vitals(self, vitals: dict[str, float]) -> None:
-        """Nobody asked."""
+        self._session = session
 
     def on_incident(self, incident: Incident) -> None:
         """Arrange to stop, if this is a NaN."""
-        if NON_FINITE in self._stop_on and incident.kind == "non_finite" and self._hook:
+        session = self._session
+        if NON_FINITE in self._stop_on and incident.kind == "non_finite" and session:
             reason = f"stop_on names {NON_FINITE}."
-            if self._hook._worker().world_size == 1:
+            if session.worker.world_size == 1:
                 self._reason = reason
-            elif self._hook._stop:  # If it stopped by itself, the others would hang.
-                self._hook._stop.ask(reason)
-
-    def before_step(self) -> None:
-        """Nothing is owed."""
+                changes.note()
+            elif session.stop:  # If it stopped by itself, the others would hang.
+                session.stop.ask(reason)
 
     def stop_reason(self) -> str:
         """Why to stop, if that is arranged. It is given once."""
@@ -55,8 +52,8 @@ class Quiet:
         return reason
 
     def on_close(self) -> None:
-        """Let go of the hook."""
-        self.closed, self._hook = True, None
+        """Let go of the session."""
+        self.closed, self._session = True, None
 
 
 class Live(Quiet):
@@ -75,14 +72,15 @@ class Live(Quiet):
         self._places = Places()
         self._pid = os.getpid()
 
-    def begin(self, hook: Any) -> None:
+    def begin(self, session: Session) -> None:
         """Start the diagnosis, on the first worker."""
-        super().begin(hook)
-        self._teller, self._remote = Teller(hook.out_dir), is_remote(hook.out_dir)
-        if hook._worker().rank == 0:
+        super().begin(session)
+        out_dir = session.to.out_dir
+        self._teller, self._remote = Teller(out_dir), is_remote(out_dir)
+        if session.worker.rank == 0:
             try:
-                self._places.folder(hook.out_dir)  # Keeps a spool until the verdict is given.
-                run = to_follow(hook.out_dir, hook._worker().world_size)
+                self._places.folder(out_dir)  # Keeps a spool until the verdict is given.
+                run = to_follow(out_dir, session.worker.world_size)
                 self._sidecar = Sidecar(run, self._stop_on, self._hear)
             except (OSError, RuntimeError, TypeError) as error:
                 self._faults.report("diagnoses", "The live diagnosis did not start", error)
@@ -119,6 +117,8 @@ class Live(Quiet):
 
     def _hear(self, report: Report) -> None:
         self._waiting.extend(self._teller.news(report))
+        if self._waiting:
+            changes.note()
         if not report.error:
             self.findings[:] = report.issues
 
@@ -139,5 +139,5 @@ class Announcing(Quiet):
         """Name the folder once."""
         if not self._announced:
             self._announced = True
-            if self._hook._worker().rank == 0:
-                say(logging.INFO, f"Recording to {self._hook.out_dir}")
+            if self._session and self._session.worker.rank == 0:
+                say(logging.INFO, f"Recording to {self._session.to.out_dir}")

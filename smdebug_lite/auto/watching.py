@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -28,12 +29,12 @@ def begin(
     on_vitals: Callback | None,
     options: dict[str, Any],
     caller: FrameType,
-    kind: Any = None,
+    adapter: Any = None,
 ) -> Any:
-    """What `watch` does. `kind` is the hook's class, if not the one that the model calls for."""
+    """What `watch` does. `adapter` is its class, if not the one that the model calls for."""
     models = frameworks.models_in(model)
-    kind = kind or frameworks.watcher_class(models[0])
-    frameworks.check_option_names(kind, options)
+    kind, usual = frameworks.classes_for(models[0])
+    new_hook = partial(frameworks.new_hook, kind, adapter or usual)
     for name, callback in (("on_finding", on_finding), ("on_vitals", on_vitals)):
         if not (callback is None or callable(callback)):
             raise SMDebugTypeError(f"{name} must be a function of a dict, not {callback!r:.80}.")
@@ -44,11 +45,11 @@ def begin(
 
     # This checks the options before anything is made or closed, and knows the process's role.
     latest = lifetime.latest_hook()
-    idle = kind(named or folders.RUNS_FOLDER, **{**options, "dry_run": True})
+    idle = new_hook(named or folders.RUNS_FOLDER, None, {**options, "dry_run": True})
     lifetime.set_hook(latest)
     idle.findings = []
-    worker = idle._worker()
-    if options.get("dry_run") or idle._foreign:
+    worker = idle._session.worker
+    if options.get("dry_run") or idle._session.is_foreign:
         return idle
 
     call = Watch(models, named, caller)
@@ -64,13 +65,13 @@ def begin(
     if folder in _used and not options.get("resume"):
         folder = _next_to(folder, worker.world_size)
     listener = Live(stops, on_finding, on_vitals)
-    hook = kind(folder, listener=listener, **options)
+    hook = new_hook(folder, listener, options)
     hook.findings = listener.findings
     _used.add(folder)
     try:
         for each in models:
             frameworks.attach(hook, each)
-        listener.begin(hook)
+        listener.begin(hook._session)
     except BaseException:
         hook.close()
         raise

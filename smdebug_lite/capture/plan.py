@@ -1,13 +1,12 @@
 """Deciding, once a step, what is due.
 
-Schedules are asked on every step, so that an edit counts at once. Patterns run once per name: a
-plan keeps its answers, and is reused for as long as the due collections stay as they were.
+Patterns run once per name: a plan keeps its answers, and is reused for as long as the due
+collections stay as they were.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from smdebug_lite.core.collection import (
@@ -26,7 +25,6 @@ from smdebug_lite.core.save_config import SaveConfig, SaveConfigMode, StepTime
 _MAX_PLANS = 32
 _MAX_NAMES = 200_000
 _DEFAULT_SCHEDULE = SaveConfigMode()
-_OWN_SCHEDULE = attrgetter("_save_config")  # On every step, so without the property's call.
 _RAW = ReductionConfig(save_raw_tensor=True)
 
 
@@ -141,8 +139,6 @@ class Planner:
         """The plan for this step; None if nothing is due."""
         # Most collections share the hook's schedule, which is therefore asked only once.
         shared = self._schedule(None, at.mode).should_save_step(at.mode_step, time)
-        if not (shared or any(map(_OWN_SCHEDULE, self.manager.collections.values()))):
-            return None
         due = [
             collection
             for name, collection in self.manager.collections.items()
@@ -152,6 +148,11 @@ class Planner:
             and self.is_due(collection, at, time)
         ]
         return self._plan_of(map(self._wish, due)) if due else None
+
+    def first_step_from(self, mode: ModeKeys, step: int) -> float:
+        """Before the step of this mode that it gives, and from this one on, nothing is due."""
+        own = (c for c in self.manager.collections.values() if c.save_config)
+        return min(self._schedule(c, mode).first_step_from(step) for c in (None, *own))
 
     def plan_for_any_step(self, mode: ModeKeys) -> Plan:
         """All that a step of this mode may ask for, whatever the schedules."""

@@ -78,7 +78,7 @@ def release(salvage: Callable[[], None]) -> None:
 
 def stand_still() -> None:
     """If SIGTERM has come, never return: by its default action the job would be gone by now."""
-    if _watching and _has_come():
+    if _watching and _libc().pthread_getconcurrency() == _TERM:
         threading.Event().wait()
 
 

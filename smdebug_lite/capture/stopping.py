@@ -22,7 +22,7 @@ from smdebug_lite.capture import lifetime
 from smdebug_lite.capture.checkpoints import CheckpointWatch
 from smdebug_lite.capture.settings import Worker
 from smdebug_lite.capture.steps import StepCounter
-from smdebug_lite.core import environment
+from smdebug_lite.core import changes, environment
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.threads import HiddenThread
@@ -81,8 +81,8 @@ class StopWatch:
         self._wake = threading.Event()
         self._closing = threading.Event()
         note = read_note(self._store, REQUEST)
-        self._stale = {} if self._is_for_this_job(note) else note
-        self._restarted = bool(note) and self._came_before_restart(note)
+        self._restarted, is_ours = self._judge_earlier(note)
+        self._stale = {} if is_ours else note
         if self._restarted:  # Every rank finds the same, and none begins a step.
             self._take(note)
             self._settled.set()
@@ -92,6 +92,7 @@ class StopWatch:
         """Have all workers stop, as soon as they can agree. For the training thread."""
         if not self.requested:
             self._reason, self._asked_here, self.requested = reason, True, True
+            changes.note()
             self._wake.set()
 
     def note_own_stop(self, reason: str) -> None:
@@ -130,26 +131,21 @@ class StopWatch:
     def _steps_done(self) -> int:
         return self._training_steps() - self._first
 
-    def _is_for_this_job(self, note: dict[str, object]) -> bool:
-        """Whether an earlier request came before a restart, or after another worker's start."""
+    def _judge_earlier(self, note: dict[str, object]) -> tuple[bool, bool]:
+        """Whether a request came before a restart; and whether so, or after a peer's start."""
         launch, asked_us = self._worker.launch, note.get("time_us")
         if not isinstance(asked_us, int) or not (launch.launcher or launch.world_size > 1):
-            return False
+            return False, False
         asked = [a for a in read_attempts(self._store) if a.start_us <= asked_us]
+        before = [a for a in asked if a.number < self._counter.attempt.number]
+        restarted = bool(launch.launcher) and launch.restarts(before, ended=True)
         peers = (a for a in asked if a.end_us is None and a.rank != launch.rank)
-        return self._came_before_restart(note) or any(map(launch.includes, peers))
-
-    def _came_before_restart(self, note: dict[str, object]) -> bool:
-        launch, asked_us = self._worker.launch, note.get("time_us")
-        if not (launch.launcher and isinstance(asked_us, int)):
-            return False
-        asked = [a for a in read_attempts(self._store) if a.start_us <= asked_us]
-        asked = [a for a in asked if a.number < self._counter.attempt_number]
-        return launch.restarts(asked, ended=True)
+        return restarted, restarted or any(map(launch.includes, peers))
 
     def _take(self, note: dict[str, object]) -> None:
         self._reason = "".join(filter(str.isprintable, str(note.get("reason", ""))))
         self._fault, self.requested = note.get("fault") is not False, True
+        changes.note()
 
     def _watch(self) -> None:
         steps, then, pace = 0, time.monotonic(), 0.0
@@ -173,7 +169,7 @@ class StopWatch:
             self._tell_if_saving()
 
     def _agree(self, offer: int) -> None:
-        self._step, offered, number = offer, False, self._counter.attempt_number
+        self._step, offered, number = offer, False, self._counter.attempt.number
         give_up = time.monotonic() + self._deadline
         offers: dict[int, int] = {}
         while len(offers) < self._worker.world_size:
@@ -219,13 +215,13 @@ class StopWatch:
             self._tell_peers(SAVING, self._savings_told)
 
     def _tell_peers(self, news: str, number: int = 0) -> None:
-        attempt, rank = self._counter.attempt_number, self._worker.rank
+        attempt, rank = self._counter.attempt.number, self._worker.rank
         with contextlib.suppress(OSError):
             stop_request.tell_peers(self._store, attempt, rank, news, number)
 
     def _count_news(self, news: str) -> int:
         with contextlib.suppress(OSError):
-            return stop_request.count_news(self._store, self._counter.attempt_number, news)
+            return stop_request.count_news(self._store, self._counter.attempt.number, news)
         return 0
 
     def _anyone_is_saving(self) -> bool:

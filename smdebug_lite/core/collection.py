@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from smdebug_lite.core import changes
 from smdebug_lite.core.json_value import JsonValue
 from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.reduction_config import ReductionConfig
@@ -115,6 +116,7 @@ class Collection(JsonValue):
     @save_config.setter
     def save_config(self, config: SaveConfig | Mapping[Any, Any] | None) -> None:
         self._save_config = None if config is None else SaveConfig.parse(config)
+        changes.note()
 
     def include(self, t: str | Iterable[str]) -> None:
         """Add one pattern, or several."""

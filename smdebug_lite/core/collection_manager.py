@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from smdebug_lite.core import changes
 from smdebug_lite.core.collection import Collection
 from smdebug_lite.core.json_value import JsonValue
 from smdebug_lite.core.values import closest, to_int
@@ -40,6 +41,7 @@ class CollectionManager(JsonValue):
         """Add a collection, in place of any of its name; or an empty one by name."""
         if isinstance(arg, Collection):
             self.collections[arg.name] = arg
+            changes.note()
         else:
             self.create_collection(arg)
 

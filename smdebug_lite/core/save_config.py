@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from smdebug_lite.core import changes
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.json_value import JsonValue
 from smdebug_lite.core.modes import ModeKeys, as_mode
@@ -24,28 +27,36 @@ class StepTime(NamedTuple):
     first: float
 
 
-def _forgetting(change: Any) -> Any:
-    def method(self: _StepList, *args: Any) -> Any:
-        self.known = None
-        return change(self, *args)
+def _noting(change: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return change(self, *args, **kwargs)
+        finally:
+            vars(self).clear()
+            changes.note()
 
     return method
 
 
 class _StepList(list[int]):
-    """A list whose `in`, which every training step asks, costs the same however long it is."""
+    """A list that tells of each edit, and is searched quickly however long it is."""
 
-    known: frozenset[int] | None = None
+    def first_from(self, step: int) -> float:
+        """The lowest that is not below `step`."""
+        if (ordered := vars(self).get("ordered")) is None:
+            ordered = vars(self)["ordered"] = [*sorted(self), math.inf]
+        return ordered[bisect.bisect_left(ordered, step)]
 
-    def __contains__(self, step: object) -> bool:
-        if self.known is None:
-            self.known = frozenset(self)
-        return step in self.known
+    append, extend, insert = map(_noting, (list.append, list.extend, list.insert))
+    remove, pop, clear = map(_noting, (list.remove, list.pop, list.clear))
+    __setitem__, __delitem__ = map(_noting, (list.__setitem__, list.__delitem__))
+    __iadd__, __imul__ = map(_noting, (list.__iadd__, list.__imul__))
 
-    append, extend, insert = map(_forgetting, (list.append, list.extend, list.insert))
-    remove, pop, clear = map(_forgetting, (list.remove, list.pop, list.clear))
-    __setitem__, __delitem__ = map(_forgetting, (list.__setitem__, list.__delitem__))
-    __iadd__, __imul__ = map(_forgetting, (list.__iadd__, list.__imul__))
+
+class _ByMode(dict[ModeKeys, "SaveConfigMode | None"]):
+    """A dict that tells of each edit."""
+
+    __setitem__, update, __ior__ = map(_noting, (dict.__setitem__, dict.update, dict.__ior__))
 
 
 class SaveConfigMode(JsonValue):
@@ -74,9 +85,7 @@ class SaveConfigMode(JsonValue):
     ) -> None:
         self.start_step = 0 if start_step is None else to_int("start_step", start_step)
         self.end_step = None if end_step is None else to_int("end_step", end_step)
-        self.save_steps: list[int] = _StepList(
-            to_int("save_steps", step) for step in to_list("save_steps", save_steps)
-        )
+        self.save_steps: Any = save_steps
         self.start_unix_time = _seconds("start_unix_time", start_unix_time, positive=False)
         self.duration = _seconds("duration", duration)
         self.save_interval_seconds = _seconds("save_interval_seconds", save_interval_seconds)
@@ -97,9 +106,26 @@ class SaveConfigMode(JsonValue):
                 "Give it in seconds, as time.time() does."
             )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "save_steps":
+            value = _StepList(to_int(name, step) for step in to_list(name, value))
+        super().__setattr__(name, value)
+        changes.note()
+
+    def first_step_from(self, step: int) -> float:
+        """No step from this one on is saved before the one that it gives."""
+        timed = self.save_interval_seconds, self.start_unix_time, self.duration
+        if timed != (None, None, None) or type(self) is not SaveConfigMode:
+            return step
+        listed, interval = self.save_steps.first_from(step), self.save_interval
+        if interval is None:
+            return listed
+        picked = -(-max(step, self.start_step) // interval) * interval
+        return min(listed, picked) if self.end_step is None or picked < self.end_step else listed
+
     def should_save_step(self, step_num: int, time: StepTime | None = None) -> bool:
         """Whether to save this mode's step `step_num`. Without `time`, it begins now, as first."""
-        if step_num in self.save_steps:
+        if self.save_steps and self.save_steps.first_from(step_num) == step_num:
             return True
         if step_num < self.start_step or (self.end_step is not None and step_num >= self.end_step):
             return False
@@ -179,6 +205,10 @@ class SaveConfig(JsonValue):
                 "SaveConfig's first argument is a dict from mode to SaveConfigMode, not "
                 f"{mode_save_configs!r}. Name other arguments, as in SaveConfig(save_interval=100)."
             )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _ByMode(value) if name == "mode_save_configs" else value)
+        changes.note()
 
     def set_save_config(self, mode: ModeKeys, save_config_mode: SaveConfigMode | None) -> None:
         """Replace one mode's schedule."""

@@ -19,7 +19,7 @@ from smdebug_lite.diff.results import Contrast
 from smdebug_lite.diff.sides import Side
 from smdebug_lite.diff.values import same_shape, told_apart
 from smdebug_lite.diff.walk import Walk
-from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE
+from smdebug_lite.profiler.marks import COMMUNICATION_PHASE
 from smdebug_lite.rules.profiles import Spans, step_mode, step_of
 
 _PHASES = [f.removesuffix("_seconds") for f in StepVitals._fields if f.endswith("_seconds")]

@@ -21,7 +21,7 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patterns import finder
 from smdebug_lite.profiler import drawing
 from smdebug_lite.profiler.conversions import JOB_FILE, Job, Part
-from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
+from smdebug_lite.profiler.marks import STEP_PHASE_PREFIX
 from smdebug_lite.profiler.merge_timelines import readings_over
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
 from smdebug_lite.storage import trace_layout

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE, STEP_PHASE_PREFIX
+from smdebug_lite.profiler.marks import COMMUNICATION_PHASE, STEP_PHASE_PREFIX
+from smdebug_lite.profiler.thinning import WHOLE_STEPS
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.system_file import Metric, Sample, SystemEvent
 from smdebug_lite.storage.trace_reader import DETAILED_TYPE, TraceEvent
@@ -112,9 +113,11 @@ class Overview:
     def __init__(self) -> None:
         self._spans: deque[Span] = deque(maxlen=_OVERVIEW_SPANS)
         self._samples: deque[Sample] = deque(maxlen=_OVERVIEW_SAMPLES)
+        self._has_gaps = False
 
-    def add(self, spans: Iterable[Span], samples: Iterable[Sample]) -> None:
+    def add(self, spans: Iterable[Span], samples: Iterable[Sample], thinned: bool) -> None:
         """Keep these, and forget the oldest."""
+        self._has_gaps = thinned
         self._spans.extend(spans)
         self._samples.extend(samples)
 
@@ -126,6 +129,10 @@ class Overview:
         full = len(self._samples) == _OVERVIEW_SAMPLES
         since_us = min(self._samples[0][0], end_us) if full else 0
         spans = [span for span in self._spans if span[3] >= since_us]
+        if self._has_gaps:  # Steps that were left out would look like an idle job.
+            steps = {span[5][1] for span in spans if span[5] and span[5][2] >= WHOLE_STEPS}
+            first = max((step for step in steps if step - 1 not in steps), default=0)
+            spans = [span for span in spans if not span[5] or span[5][1] >= first]
         base_us = min(span[2] for span in spans)
         tracks: dict[tuple[int, str, int], Track] = {}
         for phase, name, start_us, stop_us, (tid, thread), step, more in spans:

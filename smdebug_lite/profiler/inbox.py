@@ -13,19 +13,17 @@ from typing import Any, TypeVar
 
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.profiler.marks import TimedStep
 from smdebug_lite.storage.system_file import Sample
 from smdebug_lite.storage.trace_writer import Span, Step, Thread
 
 # The writer is woken early at the first size. The second is about 15 MB.
 _WAKE_AT_SPANS = 5_000
 MAX_SPANS = 50_000
+MAX_STEPS = 20_000
 MAX_SAMPLES = 600
 MAX_JOBS = 1_000
 
-STEP_PHASE_PREFIX = "Step:ModeKeys."
-STEP_PHASES = {mode.name: f"{STEP_PHASE_PREFIX}{mode.name}" for mode in ModeKeys}
-COMMUNICATION_PHASE = "Communication"
 USER_PHASE = "User"
 WORKER_PHASE = "DataLoaderWorker"
 
@@ -45,6 +43,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.spans: deque[Span] = deque()
+        self.steps: deque[TimedStep] = deque()
         self.samples: deque[Sample] = deque()
         self.jobs: deque[Callable[[], None]] = deque()
         self.wake = threading.Event()
@@ -72,6 +71,13 @@ class Inbox:
         self.spans.append(
             (phase, name, start_us, end_us, thread or this_thread.identity, step, args)
         )
+
+    def add_steps(self, steps: list[TimedStep]) -> None:
+        """Add watched steps, of which only those that are kept will be made into spans."""
+        if len(self.steps) < MAX_STEPS:
+            self.steps += steps
+        else:
+            self._dropped["spans"] += len(steps)
 
     def add_sample(self, sample: Sample) -> None:
         """Add a sample of the system."""

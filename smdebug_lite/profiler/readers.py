@@ -16,7 +16,7 @@ from smdebug_lite.exceptions import (
     SMDebugFileNotFoundError,
     SMDebugValueError,
 )
-from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
+from smdebug_lite.profiler.marks import STEP_PHASE_PREFIX
 from smdebug_lite.profiler.thinning import WHOLE_STEPS
 from smdebug_lite.profiler.utils import TimeUnits, to_microseconds
 from smdebug_lite.storage import trace_layout

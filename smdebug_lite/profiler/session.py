@@ -10,12 +10,13 @@ import os
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 
-from smdebug_lite.core import environment
+from smdebug_lite.core import changes, environment
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
-from smdebug_lite.profiler.inbox import COMMUNICATION_PHASE, STEP_PHASES, Inbox, UserSpan
+from smdebug_lite.profiler.inbox import Inbox, UserSpan
+from smdebug_lite.profiler.marks import COMMUNICATION_PHASE, STEP_PHASES, TimedStep
 from smdebug_lite.profiler.plugs import LoaderTap, Tracer
 from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
 from smdebug_lite.profiler.writer import Writer
@@ -75,8 +76,22 @@ class Profiler:
             windows.framework, windows.tracer, windows.loader = framework, tracer, loader
             windows.follow(self._config)
 
-    def begin_step(self, mode: ModeKeys, step: int, mode_step: int) -> None:
-        """A step begins. One that is still open ends where its last span did, or else now."""
+    @property
+    def needs_each_step(self) -> bool:
+        """Whether `begin_step` has anything to do on the next step."""
+        return bool(self._step_start_us or (self._windows and self._windows.busy))
+
+    def note_step(self, mode: ModeKeys, step: int, mode_step: int) -> None:
+        """The job has come to this step, which needed no `begin_step`."""
+        self._inbox.step = mode, step, mode_step
+        if mode in TRAINING_MODES:
+            self._trained_to = mode_step
+
+    def begin_step(self, mode: ModeKeys, step: int, mode_step: int, timed: bool = True) -> None:
+        """A step begins. One that is still open ends where its last span did, or else now.
+
+        One that is not `timed` here comes later, through `add_steps`.
+        """
         if self._step_start_us:
             self._finish_step(self._step_end_us or now_us())
         self._inbox.step = position = mode, step, mode_step
@@ -86,15 +101,15 @@ class Profiler:
             windows.begin_step(self._config, position, self._trained_to)
         if mode in TRAINING_MODES:
             self._trained_to = mode_step
-        if self.enabled:
+        if self.enabled and timed:
             self._step_start_us, self._step_end_us = now_us(), 0
 
     def end_step(self) -> None:
         """The step ends now. For adapters that know when it does."""
         if self._step_start_us:
             self._finish_step(now_us())
-            if self._windows is not None and self._windows.busy:
-                self._windows.end_step()
+        if self._windows is not None and self._windows.busy:
+            self._windows.end_step()
 
     def cancel_step(self) -> None:
         """The step did not take place after all, as when the data had run out."""
@@ -113,8 +128,18 @@ class Profiler:
             self._inbox.add_span(phase, name, start_us, end_us, self._inbox.step)
             if end_us > self._step_end_us:
                 self._step_end_us = end_us
-            if phase == "Forward" and self._windows is not None and self._windows.busy:
-                self._windows.mark("forwardpassend")
+            if phase == "Forward":
+                self.end_forward_pass()
+
+    def end_forward_pass(self) -> None:
+        """Python's profile of the step is divided here."""
+        if self._windows is not None and self._windows.busy:
+            self._windows.mark("forwardpassend")
+
+    def add_steps(self, steps: list[TimedStep]) -> None:
+        """Add watched steps that have ended. For any thread."""
+        if self.enabled:
+            self._inbox.add_steps(steps)
 
     def add_wait(self, name: str, start_us: int, end_us: int) -> None:
         """Add a wait for other ranks, in a phase or after one. It does not lengthen the step."""
@@ -146,12 +171,13 @@ class Profiler:
     def _finish_step(self, end_us: int) -> None:
         start_us, self._step_start_us = self._step_start_us, 0
         if (step := self._inbox.step) is not None:
-            phase = STEP_PHASES[step[0]._name_]
+            phase = STEP_PHASES[step[0]]
             self._inbox.add_span(phase, phase, start_us, max(start_us, end_us), step)
 
     def _use_config(self, config: ProfilerConfig | None, folder: str | None) -> None:
         if not self._closed:
             self._config, self.output_dir, self.enabled = config, folder, config is not None
+            changes.note()
 
     def _switch_off(self) -> None:
         self._closed, self.enabled, self._config = True, False, None

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from smdebug_lite.profiler.inbox import STEP_PHASE_PREFIX
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.profiler.marks import STEP_PHASE_PREFIX, TimedStep, spans_of
 from smdebug_lite.storage.system_file import Metric, Sample
-from smdebug_lite.storage.trace_writer import Span, Step
+from smdebug_lite.storage.trace_writer import Span
 
 WHOLE_STEPS = 1024
 WHOLE_SAMPLES = 600
@@ -32,6 +34,11 @@ _SHARES = ("TotalCPUUtilization", "TotalI/OWaitPercentage", "MemoryUsedPercent",
 def _stride(count: int, whole: int) -> int:
     """1 for the first `whole`, and then twice as much with each doubling."""
     return 1 << (count // whole).bit_length()
+
+
+def is_regular(mode_step: int) -> bool:
+    """Whether a step is kept for its number."""
+    return not mode_step // _IN_A_ROW % (1 << (mode_step // WHOLE_STEPS).bit_length())
 
 
 @dataclass(slots=True)
@@ -58,61 +65,67 @@ class _Pace:
 
 
 class SpanThinner:
-    """A step's spans are held until its own span comes, which is the last and shows its length."""
+    """A step comes as its marks or as its own span. Its other spans are held until it does."""
 
     def __init__(self) -> None:
-        self._open: dict[Step, list[Span]] = {}
-        # The latest steps, each with its spans if it was left out and may yet be wanted.
-        self._latest: dict[Step, list[Span] | None] = {}
-        self._order: deque[Step] = deque()
+        self._held: dict[int, list[Span]] = {}  # By global step.
+        # The latest steps: the global number, the mode's, and the step unless it has been written.
+        self._latest: deque[list[Any]] = deque(maxlen=_AT_EACH_END)
         self._paces: defaultdict[str, _Pace] = defaultdict(_Pace)
         self._end_us = 0
 
-    def thin(self, spans: Iterable[Span]) -> list[Span]:
+    def thin(self, spans: Iterable[Span], steps: Iterable[TimedStep] = ()) -> list[Span]:
         """The spans to write now."""
         kept: list[Span] = []
         for span in spans:
-            step = span[5]
-            if step is None:
+            at = span[5]
+            if at is None:
                 kept.append(span)
-            elif step in self._latest:  # From another thread, which outlasted the step.
-                (self._latest[step] or kept).append(span)
             elif span[0].startswith(STEP_PHASE_PREFIX):
-                self._decide(step, span, kept)
-            elif step[2] < WHOLE_STEPS or (self._order and step[1] < self._order[0][1]):
+                took_us, self._end_us = span[3] - (self._end_us or span[2]), span[3]
+                self._decide(at[0], [at[1], at[2], span], took_us, kept)
+            elif at[2] < WHOLE_STEPS or (self._latest and at[1] < self._latest[0][0]):
                 kept.append(span)  # An early one, or one that outlasted many steps.
             else:
-                held = self._open.setdefault(step, [])
+                held = self._held.setdefault(at[1], [])
                 held.append(span)
                 if len(held) >= _MAX_HELD_SPANS:
-                    kept += self._open.pop(step)
+                    kept += self._held.pop(at[1])
+        for step in steps:
+            (number, mode, mode_step), marks = step[0], step[2]
+            self._decide(mode, [number, mode_step, step], 1e6 * (marks[-2] - marks[1]), kept)
+        if self._held and self._latest:
+            for number, _, unwritten in self._latest:  # Another thread may outlast a step.
+                kept += () if unwritten else self._held.pop(number, ())
+            self._held = {n: held for n, held in self._held.items() if n >= self._latest[0][0]}
         return kept
 
     def rest(self) -> list[Span]:
         """What is held back: the last steps, and one that has not ended."""
-        held = [*self._latest.values(), *self._open.values()]
-        self._latest, self._open, self._order = {}, {}, deque()
-        return [span for spans in held for span in spans or ()]
+        kept: list[Span] = []
+        while self._latest:
+            self._write(self._latest.popleft(), kept)
+        held, self._held = self._held, {}
+        return kept + [span for spans in held.values() for span in spans]
 
-    def _decide(self, step: Step, span: Span, kept: list[Span]) -> None:
-        number, pace = step[2], self._paces[span[0]]
-        took_us, self._end_us = span[3] - (self._end_us or span[2]), span[3]
-        stride, outlier = _stride(number, WHOLE_STEPS), pace.is_outlier(took_us)
-        if regular := not number // _IN_A_ROW % stride:
+    def _decide(self, mode: ModeKeys, entry: list[Any], took_us: float, kept: list[Span]) -> None:
+        pace = self._paces[mode._name_]
+        outlier = pace.is_outlier(took_us)
+        if regular := is_regular(entry[1]):
             pace.outliers, pace.longest_us = 0, 0
-        spans = self._open.pop(step, [])
-        spans.append(span if stride == 1 else (*span[:6], {STANDS_FOR: stride * regular}))
-        if self._open:  # Those of earlier steps were cancelled.
-            self._open = {other: held for other, held in self._open.items() if other[1] >= step[1]}
-        if outlier and self._order:  # A wait for data shows as the gap after the step before.
-            kept += self._latest[self._order[-1]] or ()
-            self._latest[self._order[-1]] = None
-        keep = regular or outlier or pace.seen <= _AT_EACH_END
-        kept += spans if keep else ()
-        self._latest[step] = None if keep else spans
-        self._order.append(step)
-        if len(self._order) > _AT_EACH_END:
-            del self._latest[self._order.popleft()]
+        if outlier and self._latest:  # A wait for data shows as the gap after the step before.
+            self._write(self._latest[-1], kept)
+        if regular or outlier or pace.seen <= _AT_EACH_END:
+            self._write(entry, kept)
+        self._latest.append(entry)
+
+    def _write(self, entry: list[Any], kept: list[Span]) -> None:
+        (number, mode_step, step), entry[2] = entry, None
+        if step is not None:
+            *parts, own = [step] if isinstance(step[0], str) else spans_of(step)
+            if (stride := _stride(mode_step, WHOLE_STEPS)) > 1:
+                own = *own[:6], {STANDS_FOR: stride * is_regular(mode_step)}
+            kept += [*self._held.pop(number, ()), *parts, own]
 
 
 class SampleThinner:

@@ -21,10 +21,11 @@ from smdebug_lite.profiler.conversions import Conversions, Job
 from smdebug_lite.profiler.curves import Curves
 from smdebug_lite.profiler.drawing import Overview
 from smdebug_lite.profiler.inbox import Inbox, take_all
+from smdebug_lite.profiler.marks import spans_of
 from smdebug_lite.profiler.output import Output
 from smdebug_lite.profiler.profiler_config_parser import ProfilerConfigParser, config_path
 from smdebug_lite.profiler.python_profilers import Files, write_python_profile
-from smdebug_lite.profiler.thinning import SampleThinner, SpanThinner
+from smdebug_lite.profiler.thinning import SampleThinner, SpanThinner, is_regular
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.places import Places
 
@@ -180,22 +181,26 @@ class Writer:
 
     def _write(self, last: bool = False) -> None:
         jobs = take_all(self._inbox.jobs)
-        spans, samples = take_all(self._inbox.spans), take_all(self._inbox.samples)
+        steps, spans = take_all(self._inbox.steps), take_all(self._inbox.spans)
+        samples = take_all(self._inbox.samples)
         self._inbox.report_drops(self._faults)
+        if thinned := self._config is not None and self._config is self._without_file:
+            spans = self._spans.thin(spans, steps) + (self._spans.rest() if last else [])
+            means = self._samples.thin(samples) + (self._samples.rest() if last else [])
+        else:
+            spans = self._spans.rest() + spans + [s for step in steps for s in spans_of(step)]
+            means = self._samples.rest() + samples
         if self._output is not None:
-            if self._config is not None and self._config is self._without_file:
-                kept = self._spans.thin(spans)
-                self._output.write(kept, self._samples.thin(samples), thinned=True)
-                if last:
-                    self._output.write(self._spans.rest(), self._samples.rest(), thinned=True)
-            else:
-                self._output.write(self._spans.rest() + spans, self._samples.rest() + samples)
+            self._output.write(spans, means, thinned)
         if self._draws:
-            self._overview.add(spans, samples)
+            self._overview.add(spans, samples, thinned)
         for job in jobs:
             self._guarded(job)
         if self._curves is not None and (spans or samples):
             step = self._inbox.step
-            self._curves.add_spans(spans)
+            # The steps that are kept for being slow would pull a mean up.
+            self._curves.add_spans(
+                s for s in spans if not thinned or not s[5] or is_regular(s[5][2])
+            )
             self._curves.add_samples(samples, step[1] if step else 0)
             self._curves.flush()

@@ -13,7 +13,6 @@ from torch.compiler import is_compiling
 
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import SharedPatches
-from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import BACKWARD_ENTRY, backward_id
 
 _hears_all = attrgetter("_hears_all")
@@ -32,7 +31,7 @@ class BackwardWatch:
         faults: Faults,
         only_accumulating: bool = True,
     ) -> None:
-        self._on_begin, self._on_end = contained(on_begin, faults), contained(on_end, faults)
+        self._on_begin, self._on_end, self._faults = on_begin, on_end, faults
         self._hears_all = not only_accumulating
         self._on = False
 
@@ -56,15 +55,21 @@ def _watched(run: Callable[..., Any]) -> Callable[..., Any]:
         if not kwargs.get("accumulate_grad"):
             watches = tuple(filter(_hears_all, watches))
         for watch in watches:
-            watch._on_begin(roots)
+            try:
+                watch._on_begin(roots)
+            except Exception as ours:
+                watch._faults.absorb(ours)
         try:
             gradients = run(roots, *args, **kwargs)
         except Exception as error:
             for watch in watches:
-                watch._on_end(error)
+                watch._faults.attempt(watch._on_end, error)
             raise
         for watch in watches:
-            watch._on_end(None)
+            try:
+                watch._on_end(None)
+            except Exception as ours:
+                watch._faults.absorb(ours)
         return gradients
 
     return watched

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
-from smdebug_lite.core import collection, collection_manager
+from smdebug_lite.core import changes, collection, collection_manager
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.exceptions import SMDebugTypeError
 
 
 class Collection(collection.Collection):
     """A collection that can also take a module's inputs and outputs."""
-
-    # Counts calls of `add_module_tensors`, so that a hook need not look for them on every step.
-    requests: ClassVar[int] = 0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -34,7 +31,7 @@ class Collection(collection.Collection):
                 "To choose tensors by name, use include()."
             )
         self.modules.append((module, inputs, outputs))
-        Collection.requests += 1
+        changes.note()
 
     def name_modules(self, name_of: Callable[[nn.Module], str | None]) -> list[nn.Module]:
         """Turn requests into patterns, and return the modules that have no name yet."""

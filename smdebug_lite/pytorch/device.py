@@ -106,8 +106,10 @@ class Mark:
 
     def seconds_to(self, later: Mark) -> float:
         """The device's time between two timed marks. Waits for both."""
-        self.wait()
-        later.wait()
+        if not later.is_passed():
+            later.wait()
+        if not self.is_passed():  # It may be another stream's.
+            self.wait()
         return max(0.0, self._event.elapsed_time(later._event)) / 1e3
 
 

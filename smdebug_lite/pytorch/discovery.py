@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 import weakref
@@ -21,7 +22,7 @@ _FREE_SECONDS, _SHARE = 0.5, 0.01
 
 
 class OptimizerWatch:
-    """Calls `on_model` with each model. `watcher` gives the hook that pays for the looking.
+    """Calls `on_model` with each model. `watcher` gives the adapter that pays for the looking.
 
     With `from_start`, torch has only just been imported, so no model is older than this.
     """
@@ -48,17 +49,15 @@ class OptimizerWatch:
         given = (p for group in optimizer.param_groups[-1:] for p in group["params"])
         new = [p for p in given if isinstance(p, nn.Parameter) and id(p) not in self._known]
         watcher, start = self._watcher(), time.perf_counter()
-        if not new or not (watcher._can_afford_model() if watcher else start >= self._rest_until):
+        if not new or not (watcher.can_afford_model() if watcher else start >= self._rest_until):
             return
         self._known.update({id(p): p for p in new})
-        models = census.models_updated_by(new)
-        seconds = time.perf_counter() - start
-        self._take(models)
-        if watcher := self._watcher():
-            watcher._charge(seconds)
-        else:
+        with watcher.paying() if watcher else contextlib.nullcontext():
+            models = census.models_updated_by(new)
+        if not (watcher or models):
             owed = max(self._rest_until, start - _FREE_SECONDS / _SHARE)
-            self._rest_until = owed + seconds / _SHARE
+            self._rest_until = owed + (time.perf_counter() - start) / _SHARE
+        self._take(models)
 
     def _take(self, models: list[Any]) -> None:
         for model in models:

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from smdebug_lite.capture.plan import Plan, Wish
+from smdebug_lite.core import changes
 from smdebug_lite.core.records import Keep
 from smdebug_lite.pytorch import compiled, sharding
 from smdebug_lite.pytorch.collection import CollectionManager
@@ -49,6 +50,22 @@ class Home(NamedTuple):
         if module is None or self.attribute not in module._parameters:
             return None
         return module._parameters[self.attribute]
+
+    def gradient(self) -> Tensor | None:
+        """This rank's elements of its gradient, as far as that is accumulated."""
+        module, attribute, fsdp = self
+        if fsdp is None and (found := module()) is not None and attribute in found._parameters:
+            parameter = found._parameters[attribute]
+        else:
+            parameter = self.parameter()
+        gradient = None if parameter is None else parameter.grad
+        if gradient is None and fsdp is not None:
+            gradient = sharding.unreduced_gradient(fsdp())
+        return (
+            gradient
+            if gradient is None or type(gradient) is Tensor
+            else sharding.if_local(gradient)
+        )
 
 
 class Slot(NamedTuple):
@@ -179,6 +196,7 @@ class Models:
         self._selections.clear()
         self._children = self._child_ids()
         self.version += 1
+        changes.note()
 
     def _child_ids(self) -> list[int]:
         ids: list[int] = []

@@ -6,7 +6,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +14,10 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import SharedPatches
@@ -44,12 +47,24 @@ class UpdateWatch:
     """Calls `on_update` at the moment when an optimizer's gradients are final."""
 
     def __init__(self, on_update: OnUpdate, faults: Faults) -> None:
-        self._on_update = contained(on_update, faults)
+        self._on_update, self._faults = on_update, faults
+        self._report = contained(on_update, faults)
         self._steps_seen = 0
-        self._faults = faults
         self._askers: set[object] = set()
-        self._handle = register_optimizer_step_pre_hook(contained(self._before_hooks, faults))
+        self._handles = [register_optimizer_step_pre_hook(self._before_step)]
         self._own_handles: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+
+    def watch_ends(self, on_end: Callable[[Optimizer], None]) -> None:
+        """Also report the end of each update that was made."""
+
+        def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            if not is_compiling():
+                try:
+                    on_end(optimizer)
+                except Exception as error:
+                    self._faults.absorb(error)
+
+        self._handles.append(register_optimizer_step_post_hook(after_step))
 
     def watch_scaler(self, asker: object, on: bool) -> None:
         """Also report updates that GradScaler skips, for which no hook of the optimizer runs.
@@ -62,31 +77,38 @@ class UpdateWatch:
     def remove(self) -> None:
         """Stop watching."""
         _scaler_patch.release(self)
-        for handle in (self._handle, *self._own_handles.values()):
+        for handle in (*self._handles, *self._own_handles.values()):
             handle.remove()
 
-    def _before_hooks(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        own_hooks = optimizer._optimizer_step_pre_hooks
-        if not own_hooks:
-            return self._before_step(optimizer, args, kwargs)
-        # The script's hooks on this optimizer run next, and may clip: queue up behind them.
-        if optimizer not in self._own_handles:
-            hook = contained(self._before_step, self._faults)
-            self._own_handles[optimizer] = optimizer.register_step_pre_hook(hook)
-        own_hooks.move_to_end(self._own_handles[optimizer].id)  # type: ignore[attr-defined]
+    def _before_step(
+        self, optimizer: Optimizer, args: Any, kwargs: Any, is_last: bool = False
+    ) -> Any:
+        if is_compiling():
+            return None
+        try:
+            if optimizer._optimizer_step_pre_hooks and not is_last:
+                return self._queue_up(optimizer)
+            self._steps_seen += 1
+            if callable(closure := args[1] if len(args) > 1 else kwargs.get("closure")):
+                return self._with_reporting(optimizer, closure, args, kwargs)
+            self._on_update(optimizer, False)
+        except Exception as error:
+            self._faults.absorb(error)
         return None
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        self._steps_seen += 1
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            self._on_update(optimizer, False)
-            return None
+    def _queue_up(self, optimizer: Optimizer) -> None:
+        """The script's hooks on this optimizer run next, and may clip."""
+        if optimizer not in self._own_handles:
+            hook = partial(self._before_step, is_last=True)
+            self._own_handles[optimizer] = optimizer.register_step_pre_hook(hook)
+        hooks: Any = optimizer._optimizer_step_pre_hooks
+        hooks.move_to_end(self._own_handles[optimizer].id)
 
+    def _with_reporting(self, optimizer: Optimizer, closure: Any, args: Any, kwargs: Any) -> Any:
         @wraps(closure)
         def reporting_closure(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)  # This is what computes the gradients.
-            self._on_update(optimizer, False)
+            self._report(optimizer, False)
             return loss
 
         if len(args) > 1:
@@ -108,7 +130,7 @@ def _reporting(scaler_step: Callable[..., Any]) -> Any:
                 and scaler.is_enabled()
                 and isinstance(optimizer, Optimizer)
             ):
-                watch._on_update(optimizer, True)
+                watch._report(optimizer, True)
         return result
 
     return step

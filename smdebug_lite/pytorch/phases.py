@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.profiler.marks import SHORTEST_WAIT_US
 from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.backward import BackwardWatch
@@ -16,26 +17,28 @@ from smdebug_lite.pytorch.profiling_waits import Waits
 
 
 class Phases:
-    """Call its methods only while the profiler is enabled."""
+    """For a plain hook. It does nothing while the profiler is not enabled."""
 
     def __init__(self, profiler: Profiler, faults: Faults) -> None:
         self._profiler = profiler
-        self._faults = faults
         self._backward = BackwardWatch(
             self._backward_begins, self._backward_ended, faults, only_accumulating=False
         )
-        self._waits: Waits | None = None
+        self._waits = Waits(self, faults)
         self._backward_began = 0
         self._forward_began: dict[str, int] = {}
         self._update_began: int | None = None
-        self._label = ""
-        self._after_update: Any = None
-
-    def forward_begins(self, label: str) -> None:
-        """A model is about to run."""
+        self._label, self._wait = "", ("", 0)
+        self._after_update = register_optimizer_step_post_hook(
+            contained(self._update_ended, faults)
+        )
         self._backward.switch(True)
-        self._waits = self._waits or Waits(self._profiler, self._faults)
-        self._forward_began[label] = now_us()
+
+    def forward_begins(self, label: str) -> bool:
+        """A model is about to run. Says whether its return matters."""
+        if self._profiler.enabled:
+            self._forward_began[label] = now_us()
+        return self._profiler.enabled
 
     def forward_ended(self, label: str) -> None:
         """It has returned."""
@@ -45,27 +48,29 @@ class Phases:
 
     def update_begins(self) -> None:
         """An optimizer has its gradients, and is about to apply them."""
-        if self._after_update is None:
-            hook = contained(self._update_ended, self._faults)
-            self._after_update = register_optimizer_step_post_hook(hook)
         self._update_began = now_us()
+
+    def wait_begins(self, name: str) -> None:
+        """The rank starts to wait for the others."""
+        self._wait = name, now_us()
+
+    def wait_ends(self, failed: bool) -> None:
+        """It goes on."""
+        if (end_us := now_us()) - self._wait[1] >= SHORTEST_WAIT_US:
+            self._profiler.add_wait(*self._wait, end_us)
 
     def remove(self) -> None:
         """Stop listening to autograd and to optimizers."""
-        self._backward.remove()
-        if self._waits:
-            self._waits.remove()
-        if self._after_update is not None:
-            self._after_update.remove()
+        for part in (self._backward, self._waits, self._after_update):
+            part.remove()
 
     def _backward_begins(self, roots: tuple[Any, ...]) -> None:
-        if self._waits and self._profiler.enabled:
+        if self._profiler.enabled:
             self._waits.backward_begins(roots)
         self._backward_began = now_us()
 
     def _backward_ended(self, error: object) -> None:
-        if self._waits:
-            self._waits.backward_ended(error is not None)
+        self._waits.backward_ended(error is not None)
         self._profiler.add_span("Backward", self._label, self._backward_began, now_us())
 
     def _update_ended(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -18,21 +18,16 @@ import torch
 import torch.distributed as dist
 from torch.compiler import is_compiling
 
-from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import SharedPatches
-from smdebug_lite.profiler.session import Profiler
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import backward_id, process_groups
 
-# A backward pass that reduces nothing, as under no_sync, also takes a moment to return.
-_SHORTEST_US = 100
 
+class WaitListener(Protocol):
+    """Whoever times the waits."""
 
-class WaitClock(Protocol):
-    """Whoever else times the waits."""
-
-    def wait_begins(self) -> None:
+    def wait_begins(self, name: str) -> None:
         """The rank starts to wait."""
 
     def wait_ends(self, failed: bool) -> None:
@@ -40,16 +35,13 @@ class WaitClock(Protocol):
 
 
 class Waits:
-    """Puts a rank's waits on the timeline. It does nothing in a job of one process."""
+    """Tells of a rank's waits. It does nothing in a job of one process."""
 
-    def __init__(
-        self, profiler: Profiler | None, faults: Faults, clock: WaitClock | None = None
-    ) -> None:
-        self._profiler, self._clock, self._faults = profiler, clock, faults
+    def __init__(self, listener: WaitListener, faults: Faults) -> None:
+        self._listener, self._faults = listener, faults
         self._begin, self._end = contained(self._began, faults), contained(self._ended, faults)
         self._thread = get_ident()
-        self._on = False
-        self._open: tuple[str, int] | None = None
+        self._on = self._open = False
         self._root_hook: Any = None
         contained(self._listen, faults)()
 
@@ -57,7 +49,7 @@ class Waits:
         """A backward pass is about to run from these tensors."""
         if not (self._on or (process_groups and self._listen())):
             return
-        self._thread, self._open = get_ident(), None
+        self._thread, self._open = get_ident(), False
         compiled = sys.modules.get("torch._dynamo.compiled_autograd")
         node = getattr(roots[0], "grad_fn", None) if roots else None
         if node is not None and not getattr(compiled, "compiled_autograd_enabled", False):
@@ -90,19 +82,14 @@ class Waits:
         # runs on a thread of its own.
         if self._open or (get_ident() != self._thread and backward_id() == -1):
             return False
-        if self._clock:
-            self._clock.wait_begins()
-        self._open = name, now_us()
+        self._listener.wait_begins(name)
+        self._open = True
         return True
 
     def _ended(self, failed: bool) -> None:
-        if self._open is None:
-            return
-        (name, start_us), end_us, self._open = self._open, now_us(), None
-        if self._clock:
-            self._clock.wait_ends(failed)
-        if self._profiler and end_us - start_us >= _SHORTEST_US:
-            self._profiler.add_wait(name, start_us, end_us)
+        if self._open:
+            self._open = False
+            self._listener.wait_ends(failed)
 
 
 @contextmanager

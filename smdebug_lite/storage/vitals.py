@@ -37,8 +37,10 @@ def row_type(layout: Layout) -> np.dtype:
     return np.dtype([*numbers, ("values", "<f4", shape)])
 
 
-def pack(layout: Layout, rows: list[Row]) -> np.ndarray:
-    """Rows as an array. A value beyond float32 becomes infinite."""
+def pack(layout: Layout, rows: list[Any]) -> np.ndarray:
+    """Rows, or arrays of them, as one array. A value beyond float32 becomes infinite."""
+    if rows and isinstance(rows[0], np.ndarray):
+        return np.frombuffer(b"".join(block.tobytes() for block in rows), rows[0].dtype)
     with np.errstate(over="ignore"):
         return np.array(rows, row_type(layout))
 

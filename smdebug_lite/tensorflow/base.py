@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from smdebug_lite.capture.hook import BaseHook
 from smdebug_lite.capture.recorder import OpenStep
+from smdebug_lite.capture.session import Framework, Session
 from smdebug_lite.core.faults import guarded_for_user
 from smdebug_lite.core.records import Keep
 from smdebug_lite.tensorflow import values
@@ -21,21 +22,18 @@ class TensorFlowHook(BaseHook):
 
     _manager_class = CollectionManager
     _on_by_default = ON_BY_DEFAULT
-    _copier = TensorFlowCopier
 
     @guarded_for_user
     def add_to_collection(self, collection_name: str, variable: Any) -> None:
         """Include a variable, or a tensor of a `tf.compat.v1` graph, in a collection."""
         self.get_collection(collection_name).add(variable)
 
-    def _start(self, resume: bool, max_buffer_bytes: int) -> None:
-        self._saved_in: OpenStep | None = None
-        self._saved: set[str] = set()
-        super()._start(resume, max_buffer_bytes)
-
-    def _versions(self) -> dict[str, str]:
+    @classmethod
+    def _framework(cls) -> Framework:
+        worker, versions, _ = super()._framework()
         loaded = filter(None, map(sys.modules.get, ("keras", "tensorflow", "tf_keras", "torch")))
-        return super()._versions() | {m.__name__: str(m.__version__) for m in loaded}
+        versions |= {module.__name__: str(module.__version__) for module in loaded}
+        return Framework(worker, versions, TensorFlowCopier)
 
     def _is_one_number(self, value: Any) -> bool:
         if values.is_torch(value):
@@ -49,29 +47,43 @@ class TensorFlowHook(BaseHook):
             value = values.as_numpy(value)
         return super()._snapshot(value)
 
+
+class Saver:
+    """Hands tensors to the current step, each name once."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._faults = session, session.faults
+        self._saved_in: OpenStep | None = None
+        self._saved: set[str] = set()
+
     @contextlib.contextmanager
-    def _contained(self, what: str) -> Iterator[None]:
+    def contained(self, what: str) -> Iterator[None]:
         """Our failure inside the block becomes a fault, and does not reach the job."""
         try:
             yield
         except Exception as error:
             self._faults.report("tensors not saved", f"Cannot save {what}", error)
 
-    def _save(self, name: str, collection: str, value: Any) -> None:
+    def save(self, name: str, collection: str, value: Any) -> None:
         """Save a member of a built-in collection, if the current step wants it."""
-        if (step := self._current) and (keep := step.plan.member(name, collection)):
-            self._hand_over(step, keep, value)
+        if (step := self._session.current) and (keep := step.plan.member(name, collection)):
+            self.hand_over(step, keep, value)
 
-    def _hand_over(self, step: OpenStep, keep: Keep, value: Any) -> None:
+    def save_all(self, caught: Mapping[tuple[str, str], Any]) -> None:
+        """The same for several, each under its name and its collection."""
+        for (name, collection), value in caught.items():
+            self.save(name, collection, value)
+
+    def hand_over(self, step: OpenStep, keep: Keep, value: Any) -> None:
         """Save a value unless the step has one of its name. A single number gets shape (1,)."""
         if self._saved_in is not step:
             self._saved_in, self._saved = step, set()
-        if self._recorder and keep.name not in self._saved:
+        if self._session.recorder and keep.name not in self._saved:
             self._saved.add(keep.name)
             if not isinstance(value, values.Entries) and _is_scalar(value):
                 value = values.inner(value)
                 value = (value if values.is_torch(value) else values.as_numpy(value)).reshape(1)
-            self._recorder.save(step, keep, value)
+            self._session.recorder.save(step, keep, value)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
-from smdebug_lite.core import collection, collection_manager
+from smdebug_lite.core import changes, collection, collection_manager
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import values
@@ -19,9 +19,6 @@ OUTSIDE = (Keys.WEIGHTS, Keys.BIASES, Keys.OPTIMIZER_VARIABLES, Keys.LOSSES, Key
 class Collection(collection.Collection):
     """A collection that can also take variables, a graph's tensors and a layer's."""
 
-    # Counts requests, so that a hook need not look for them on every step.
-    requests: ClassVar[int] = 0
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Requests that wait for the hook, which knows the names.
@@ -35,7 +32,7 @@ class Collection(collection.Collection):
                 self.add(item)
         elif values.is_variable(arg):
             self.variables.append(arg)
-            Collection.requests += 1
+            changes.note()
         elif values.is_symbolic(arg):
             self.add_tensor_name(arg.name)
         else:
@@ -54,7 +51,7 @@ class Collection(collection.Collection):
                 "To choose tensors by name, use include()."
             )
         self.layers.append((layer, inputs, outputs))
-        Collection.requests += 1
+        changes.note()
 
     def is_empty(self) -> bool:
         filled_by_hook = self.name in INSIDE or self.name in OUTSIDE

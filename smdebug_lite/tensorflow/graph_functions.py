@@ -18,6 +18,7 @@ import keras
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.patches import Patches
 from smdebug_lite.tensorflow import effects, in_graph, internals, replicas, tracing, values
 from smdebug_lite.tensorflow.executions import (
     Execution,
@@ -29,7 +30,6 @@ from smdebug_lite.tensorflow.executions import (
 from smdebug_lite.tensorflow.functions import Optimizers, StepFunctions, Tap
 from smdebug_lite.tensorflow.internals import unconverted
 from smdebug_lite.tensorflow.joining import Parts
-from smdebug_lite.tensorflow.patches import Patches
 from smdebug_lite.tensorflow.rehearsal import Rehearsal
 from smdebug_lite.tensorflow.taps import BATCH_LOSS, Caught, Taps, may_want
 

@@ -18,18 +18,16 @@ from typing import Any
 import keras
 
 from smdebug_lite.capture.plan import Plan
+from smdebug_lite.capture.session import Session
 from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys as Keys
-from smdebug_lite.core.faults import guarded_for_user
-from smdebug_lite.core.modes import ModeKeys, as_mode
-from smdebug_lite.exceptions import SMDebugTypeError
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.patches import Patches
 from smdebug_lite.tensorflow import in_graph, replicas, updates, values
-from smdebug_lite.tensorflow.collection import Collection
-from smdebug_lite.tensorflow.fit import FitHook
+from smdebug_lite.tensorflow.fit import FitLoop
 from smdebug_lite.tensorflow.internals import unconverted
 from smdebug_lite.tensorflow.joining import Parts
-from smdebug_lite.tensorflow.patches import Patches
 from smdebug_lite.tensorflow.tape import WrappedTape
 from smdebug_lite.tensorflow.taps import Caught, Taps
 
@@ -56,69 +54,48 @@ class _Pass:
         return self.graph is None and self.replica is None
 
 
-class LoopHook(FitHook):
-    """Steps begin where a wrapped tape is entered, or in `profiler`."""
+class OwnLoop:
+    """Steps begin where a wrapped tape is entered, or where the script marks them."""
 
-    @unconverted
-    def wrap_tape(self, tape: Any) -> Any:
-        """Use as `with hook.wrap_tape(tf.GradientTape()) as tape`. That begins a training step.
-
-        `tape.gradient` then saves the loss, the gradients and the weights.
-        """
-        if type(tape) is WrappedTape:
-            return tape
-        if isinstance(tape, type) or not hasattr(tape, "gradient"):
-            raise SMDebugTypeError(f"wrap_tape takes a tf.GradientTape(), not {tape!r:.80}.")
-        return self._faults.attempt(self._wrapped_tape, tape) or tape
-
-    @contextlib.contextmanager
-    def profiler(self, mode: ModeKeys = ModeKeys.TRAIN) -> Iterator[None]:
-        """Make the `with` block one step of this mode, whatever tapes it holds, if any."""
-        self.profiling_start_batch(mode)
-        try:
-            yield
-        finally:
-            self.profiling_end_batch(mode)
-
-    @guarded_for_user
-    def profiling_start_batch(self, mode: ModeKeys = ModeKeys.TRAIN) -> None:
-        """Begin a step, which lasts until `profiling_end_batch`."""
-        self.mode = as_mode(mode)
-        if self._recorder or self._profiler:
-            self._end_taps()
-            self._prepare_loop()
-            self._begin_tentative_step(False)
-            self._marked = True
-            self._parts.clear()
-            self._begin_pass(self._current.plan if self._current else None)
-
-    @guarded_for_user
-    def profiling_end_batch(self, mode: ModeKeys = ModeKeys.TRAIN) -> None:
-        """End the step. It gets the registered models' weights, unless a tape gave it those."""
-        if self._marked:
-            self._marked = False
-            self._end_taps()
-            if self._current:
-                self._save_variables(self._current)
-            self._finish_step()
-            self._faults.raise_if_strict()
-
-    @guarded_for_user
-    def profiling_end(self) -> None:
-        """No step will follow for now. `close` ends the run."""
-        self.profiling_end_batch()
-        if self._profiler:
-            self._profiler.rest()
-
-    def _start(self, resume: bool, max_buffer_bytes: int) -> None:
+    def __init__(self, session: Session, fit: FitLoop) -> None:
+        self._session, self._faults, self._fit = session, session.faults, fit
+        self._steps, self._models, self._saver = fit.steps, fit.models, fit.saver
         self._marked = False
         self._eager = _Pass()
         self._passes: dict[int | None, _Pass] = {}  # The others, by their replica's number.
-        self._parts = Parts(self._save, self._faults)
+        self._parts = Parts(self._saver.save, self._faults)
         self._home_thread = threading.get_ident()
         self._optimizer_patches = Patches()
         self._watched_optimizers = 0
-        super()._start(resume, max_buffer_bytes)
+        fit.before_detach = self._detach
+
+    def begin_marked_step(self, mode: ModeKeys) -> None:
+        """It lasts until `end_marked_step`, whatever tapes it holds."""
+        self._session.mode = mode
+        if self._session.recorder or self._session.profiler:
+            self._end_taps()
+            self._prepare_loop()
+            self._steps.begin(False)
+            self._marked = True
+            self._parts.clear()
+            self._begin_pass(self._session.current.plan if self._session.current else None)
+
+    def end_marked_step(self) -> None:
+        """It gets the registered models' weights, unless a tape gave it those."""
+        if self._marked:
+            self._marked = False
+            self._end_taps()
+            if self._session.current:
+                self._models.save_variables(self._session.current)
+            self._steps.finish()
+            self._faults.raise_if_strict()
+
+    def wrapped_tape(self, tape: Any) -> WrappedTape | None:
+        """None if nothing is recorded."""
+        if not self._session.is_recording() and self._session.profiler is None:
+            return None
+        events = self._on_tape_enter, self._on_tape_exit, self._on_gradient
+        return WrappedTape(tape, *(partial(self._faults.attempt, event) for event in events))
 
     def _detach(self) -> None:
         try:
@@ -126,13 +103,6 @@ class LoopHook(FitHook):
         finally:
             self._optimizer_patches.remove()
             self._marked, self._eager, self._passes = False, _Pass(), {}
-            super()._detach()
-
-    def _wrapped_tape(self, tape: Any) -> WrappedTape | None:
-        if not self._is_recording() and self._profiler is None:
-            return None
-        events = self._on_tape_enter, self._on_tape_exit, self._on_gradient
-        return WrappedTape(tape, *(partial(self._faults.attempt, event) for event in events))
 
     def _pass(self) -> _Pass:
         graph, replica = values.traced_graph(), replicas.current()
@@ -145,32 +115,31 @@ class LoopHook(FitHook):
         return now
 
     def _prepare_loop(self) -> None:
-        if self._fitted is not None:  # An exception has ended `fit`.
-            self._end_loop()
-        if self._requests != Collection.requests:
-            self._prepare_collections()
-        while self._watched_optimizers < len(self._wrapped):
-            self._watch_optimizer(self._wrapped[self._watched_optimizers])
+        if self._models.fitted is not None:  # An exception has ended `fit`.
+            self._fit.end_loop()
+        self._session.catch_up()
+        while self._watched_optimizers < len(self._models.wrapped):
+            self._watch_optimizer(self._models.wrapped[self._watched_optimizers])
             self._watched_optimizers += 1
 
     def _begin_pass(self, plan: Plan | None) -> None:
         now = self._pass()
         now.plan, now.losses = plan, 0
         now.scaled.clear()
-        if plan is not None and self._registered:
-            taps = self._new_taps(plan)
-            for model in self._registered:
+        if plan is not None and self._models.registered:
+            taps = self._models.new_taps(plan)
+            for model in self._models.registered:
                 taps.watch_layers(model, predictions=False)
 
     def _end_taps(self) -> None:
-        if (taps := self._remove_taps()) is not None:
-            if taps.has_strangers(self._catalog()):
-                self._names = None  # The step has built layers.
-            with self._contained("the layers' tensors"):
-                self._save_all(taps.caught())
+        if (taps := self._models.remove_taps()) is not None:
+            if taps.has_strangers(self._models.catalog()):
+                self._models.forget_names()  # The step has built layers.
+            with self._saver.contained("the layers' tensors"):
+                self.save_all(taps.caught())
 
     def _on_tape_enter(self) -> None:
-        if self._in_call:  # In a `train_step`, where `fit` counts the steps.
+        if self._fit.in_call:  # In a `train_step`, where `fit` counts the steps.
             return
         now = self._pass()
         now.open_tapes += 1
@@ -182,11 +151,11 @@ class LoopHook(FitHook):
             self._follow_first_replica(now)
         elif now.graph is None:
             self._begin_tape_step()
-            self._begin_pass(self._current.plan if self._current else None)
+            self._begin_pass(self._session.current.plan if self._session.current else None)
         elif in_graph.can_call_back(self._faults):
-            self._remove_taps()  # Those of the eager step that has caused this trace.
+            self._models.remove_taps()  # Those of the eager step that has caused this trace.
             now.due = in_graph.ask(self._begin_step_in_graph)
-            self._begin_pass(self._plan_for_any_step(ModeKeys.TRAIN))
+            self._begin_pass(self._models.plan_for_any_step(ModeKeys.TRAIN))
 
     def _follow_first_replica(self, now: _Pass) -> None:
         first = self._passes.get(0, _Pass())
@@ -199,13 +168,13 @@ class LoopHook(FitHook):
             return self._begin_pass(None)
         if first.plan is not None and now.graph is not None:
             same = first.graph is now.graph
-            now.due = first.due if same else in_graph.ask(lambda: self._current is not None)
+            now.due = first.due if same else in_graph.ask(lambda: self._session.current is not None)
         self._begin_pass(first.plan)
 
     def _begin_tape_step(self) -> None:
-        if not self._marked and (self._recorder or self._profiler):
-            self.mode = ModeKeys.TRAIN
-            self._begin_tentative_step(False)
+        if not self._marked and (self._session.recorder or self._session.profiler):
+            self._session.mode = ModeKeys.TRAIN
+            self._steps.begin(False)
             self._parts.clear()
 
     def _begin_step_in_graph(self) -> bool:
@@ -213,10 +182,10 @@ class LoopHook(FitHook):
             self._faults.attempt(self._begin_tape_step)
         except TrainingStopped as stop:
             in_graph.raise_at_next_call(stop, self._home_thread)
-        return self._current is not None
+        return self._session.current is not None
 
     def _on_tape_exit(self, start_us: int) -> None:
-        if self._in_call:
+        if self._fit.in_call:
             return
         now = self._pass()
         now.open_tapes -= 1
@@ -226,15 +195,15 @@ class LoopHook(FitHook):
             self._add_span(now, "Forward", "GradientTape", start_us)
 
     def _on_gradient(self, target: Any, sources: Any, gradients: Any, start_us: int) -> None:
-        if self._in_call:
-            if taps := self._taps():
+        if self._fit.in_call:
+            if taps := self._models.taps():
                 taps.offer_gradients(*_pairs(sources, gradients))
             return
         now = self._pass()
         self._add_span(now, "Backward", "GradientTape", start_us)
         if now.plan is None:
             return
-        with self._contained("the gradients"):
+        with self._saver.contained("the gradients"):
             found, variables = _pairs(sources, gradients)
             if variables:  # Else it is a gradient penalty's, or a saliency map's.
                 _, loss, scale = now.scaled.get(id(target), (target, target, 1.0))
@@ -246,11 +215,11 @@ class LoopHook(FitHook):
                     self._check_for_optimizer(now.plan)
                 else:
                     taps.note_gradients(found, variables, scale)
-                self._save_all(taps.caught() | self._weights_in(now.plan))
+                self.save_all(taps.caught() | self._models.weights_in(now.plan))
         self._faults.raise_if_strict()
 
     def _check_for_optimizer(self, plan: Plan) -> None:
-        if not self._wrapped and any(wish.name == Keys.GRADIENTS for wish in plan.wishes):
+        if not self._models.wrapped and any(wish.name == Keys.GRADIENTS for wish in plan.wishes):
             self._faults.notice(
                 "no gradients",
                 "Gradients are not saved: a tape has only this worker's share of them. Pass the "
@@ -259,10 +228,8 @@ class LoopHook(FitHook):
 
     def _taps_for(self, plan: Plan, variables: list[Any]) -> Taps:
         """Not attached to anything. These variables get names, if they have none."""
-        if not all(map(self._catalog().knows, variables)):
-            self._strays.update({id(variable): variable for variable in variables})
-            self._names = None
-        return Taps(plan, self._catalog, self._faults)
+        self._models.take_in(variables)
+        return Taps(plan, self._models.catalog, self._faults)
 
     def _watch_optimizer(self, optimizer: Any) -> None:
         """For as long as the hook is open. Outside of a loop's step these only pass calls on."""
@@ -280,36 +247,37 @@ class LoopHook(FitHook):
             patches.set(optimizer, method, scale_loss)
 
     def _note_scaling(self, scale: Any, loss: Any, scaled: Any) -> None:
-        if not self._in_call and (now := self._pass()).plan and scaled is not loss:
+        if not self._fit.in_call and (now := self._pass()).plan and scaled is not loss:
             now.scaled[id(scaled)] = scaled, loss, scale(keras.ops.ones(()))
 
     @contextlib.contextmanager
     def _updating(self, given: updates.Given) -> Iterator[None]:
         now, optimizer, start_us = self._pass(), given.optimizer, now_us()
-        plan = None if self._in_call else now.plan
+        plan = None if self._fit.in_call else now.plan
         showing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if plan is not None:
-            with self._contained("the learning rate"):
-                self._save_all(self._optimizer_state_in(plan, rates=True, only=optimizer))
+            with self._saver.contained("the learning rate"):
+                self.save_all(self._models.optimizer_state_in(plan, rates=True, only=optimizer))
             # Unless a wrapped tape has shown them.
             if not now.losses or (now.replica and now.replica.across_workers):
                 showing = updates.showing(given, partial(self._on_update, now, plan), self._faults)
         with showing:
             yield
-        if not self._in_call:
+        if not self._fit.in_call:
             self._add_span(now, "Optimizer", type(optimizer).__name__, start_us)
         if plan is not None:
-            with self._contained("the optimizer's variables"):
-                self._save_all(self._optimizer_state_in(plan, rates=False, only=optimizer))
+            with self._saver.contained("the optimizer's variables"):
+                self.save_all(self._models.optimizer_state_in(plan, rates=False, only=optimizer))
 
     def _on_update(self, now: _Pass, plan: Plan, given: updates.Given) -> None:
         """Under a loss scaler, this may run in a branch of the graph that `now` belongs to."""
         taps = self._taps_for(plan, given.updated())
         taps.note_update(given)
-        weights = {} if now.losses else self._weights_in(plan)
+        weights = {} if now.losses else self._models.weights_in(plan)
         self._send(now, taps.caught() | weights, given.summed)
 
-    def _save_all(self, caught: Caught) -> None:
+    def save_all(self, caught: Caught) -> None:
+        """Save them now; or, in a graph or on a replica, once they have values."""
         if caught:
             self._send(self._pass(), caught)
 
@@ -318,19 +286,19 @@ class LoopHook(FitHook):
             alike = (*_SAME_ON_ALL_REPLICAS, *[Keys.GRADIENTS] * summed)
             self._parts.send(replica, caught, now.due, alike)
         elif now.graph is None:
-            super()._save_all(caught)
+            self._saver.save_all(caught)
         elif caught:
-            keys, save = list(caught), super()._save_all
+            keys, save = list(caught), self._saver.save_all
 
             def listen(arrays: list[Any]) -> None:
-                with self._contained("a tf.function's tensors"):
+                with self._saver.contained("a tf.function's tensors"):
                     save(dict(zip(keys, arrays, strict=True)))
 
             in_graph.tell(listen, list(caught.values()), now.due)
 
     def _add_span(self, now: _Pass, phase: str, name: str, start_us: int) -> None:
-        if self._profiler and self._profiler.enabled and now.graph is None:
-            self._profiler.add_span(phase, name, start_us, now_us())
+        if self._session.profiler and self._session.profiler.enabled and now.graph is None:
+            self._session.profiler.add_span(phase, name, start_us, now_us())
 
 
 def _pairs(sources: Any, gradients: Any) -> tuple[list[Any], list[Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,11 +11,14 @@ import numpy as np
 
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.capture.recorder import OpenStep
+from smdebug_lite.capture.session import Session
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.tensorflow import batch_loss, replicas, values
+from smdebug_lite.tensorflow.base import Saver
 from smdebug_lite.tensorflow.executions import Execution, Piece, is_end_of_data, join_predictions
 from smdebug_lite.tensorflow.functions import StepFunctions
+from smdebug_lite.tensorflow.models import Models
 from smdebug_lite.tensorflow.steps import TentativeSteps
 from smdebug_lite.tensorflow.taps import BATCH_LOSS, Caught, Taps, may_want
 
@@ -30,25 +33,34 @@ class _Before(NamedTuple):
     totals: tuple[float, float] | None
 
 
-class RunningSteps(TentativeSteps):
-    """The call's first step has begun when any of these runs."""
+class StepRunner:
+    """The call's first step has begun when any of its methods runs."""
 
-    _batch = 0  # The current step's number in its epoch.
+    def __init__(
+        self, session: Session, steps: TentativeSteps, models: Models, saver: Saver
+    ) -> None:
+        self.batch = 0  # The current step's number in its epoch.
+        # Gives a context for a step that runs alone; with no piece, for a call that is not split.
+        self.around: Callable[[StepFunctions, Piece | None], Any] = lambda *_: (
+            contextlib.nullcontext()
+        )
+        self._session, self._faults = session, session.faults
+        self._steps, self._models, self._saver = steps, models, saver
 
-    def _run_several(self, running: StepFunctions, execution: Execution) -> Any:
+    def run_several(self, running: StepFunctions, execution: Execution) -> Any:
         """Run the steps that are due alone, and those between them together."""
         results: list[Any] = []
-        first_batch, done, attempt = self._batch, 0, self._faults.attempt
+        first_batch, done, attempt = self.batch, 0, self._faults.attempt
         while done < execution.size:
             if done:
-                self._batch = first_batch + done
-                attempt(self._begin_tentative_step, True)
-            alone = self._current is not None or not running.ready
-            idle = 0 if alone else attempt(self._steps_until_due, execution.size - done - 1)
+                self.batch = first_batch + done
+                attempt(self._steps.begin, True)
+            alone = self._session.current is not None or not running.ready
+            idle = 0 if alone else attempt(self._steps.steps_until_due, execution.size - done - 1)
             limit = 1 + (idle or 0)
             try:
                 piece = execution.take(limit)
-                results.append(self._run(running, piece) if alone else piece(running.plain))
+                results.append(self.run(running, piece) if alone else piece(running.plain))
             except Exception as error:
                 if not is_end_of_data(error):
                     raise
@@ -57,22 +69,23 @@ class RunningSteps(TentativeSteps):
                     break
                 raise
             ran = execution.done - done
-            self._batch += ran - 1
-            attempt(self._skip_steps, ran - 1)
-            attempt(self._finish_step)
+            self.batch += ran - 1
+            attempt(self._steps.skip, ran - 1)
+            attempt(self._steps.finish)
             if limit == execution.size:
                 break
             done += ran
         return join_predictions(results) if running.verb == "predict" else results[-1]
 
-    def _run_whole(self, running: StepFunctions, execution: Execution) -> Any:
+    def run_whole(self, running: StepFunctions, execution: Execution) -> Any:
         """Split, the call's collectives would no longer match those of the other workers.
 
         So its last step gets what was due on any of them, as far as that can be read afterwards.
         """
         plans = self._faults.attempt(self._plans_of_whole, running, execution)
         try:
-            result = execution.whole()(running.plain)
+            with self._faults.shielding(self.around, running, None):
+                result = execution.whole()(running.plain)
         except Exception as error:
             if is_end_of_data(error):
                 self._faults.attempt(self._count_cut_call, execution.done)
@@ -81,30 +94,37 @@ class RunningSteps(TentativeSteps):
         return result
 
     def _plans_of_whole(self, running: StepFunctions, execution: Execution) -> list[Plan]:
-        wanted = self._plan_for_any_step(self.mode)
+        wanted = self._models.plan_for_any_step(self._session.mode)
         running.do_without(wanted, "several workers run with steps_per_execution")
-        plans = [self._current and self._current.plan, *self._plans_ahead(execution.size - 1)]
-        self._discard_current()
+        plans = [
+            self._session.current and self._session.current.plan,
+            *self._steps.plans_ahead(execution.size - 1),
+        ]
+        self._steps.discard_current()
         return list({id(plan): plan for plan in plans if plan and wanted.wishes}.values())
 
     def _save_whole(
         self, running: StepFunctions, execution: Execution, plans: list[Plan], result: Any
     ) -> None:
-        self._batch += execution.done - 1
-        self._skip_steps(execution.done - 1)
+        self.batch += execution.done - 1
+        self._steps.skip(execution.done - 1)
         for plan in plans:
-            if step := self._open_current():
+            if step := self._session.open_current():
                 step.plan = plan
                 self._save_outcome(running, step, result)
 
     def _count_cut_call(self, ran: int) -> None:
         """The data has ended after so many of a call's steps."""
         if not ran:
-            self._take_step_back()
-        self._skip_steps(ran - 1)
+            self._steps.take_back()
+        self._steps.skip(ran - 1)
 
-    def _run(self, running: StepFunctions, piece: Piece) -> Any:
+    def run(self, running: StepFunctions, piece: Piece) -> Any:
         """Run one step, and save what is due."""
+        with self._faults.shielding(self.around, running, piece):
+            return self._run_and_save(running, piece)
+
+    def _run_and_save(self, running: StepFunctions, piece: Piece) -> Any:
         before = self._faults.attempt(self._before_step, running, piece)
         if before is None:
             return piece(running.plain)
@@ -121,12 +141,14 @@ class RunningSteps(TentativeSteps):
         return result
 
     def _before_step(self, running: StepFunctions, piece: Piece) -> _Before | None:
-        running.prepare(piece, self._plan_for_any_step(self.mode), self._optimizers)
-        step, model = self._current, running.model
+        running.prepare(
+            piece, self._models.plan_for_any_step(self._session.mode), self._models.optimizers
+        )
+        step, model = self._session.current, running.model
         if step is None:
             return None
-        self._save_rates(step)
-        self._save_all(running.rehearse(piece, step.plan))
+        self._models.save_rates(step)
+        self._saver.save_all(running.rehearse(piece, step.plan))
         wants_loss = running.verb != "predict" and step.plan.member(BATCH_LOSS, Keys.METRICS)
         totals = batch_loss.totals(model) if wants_loss and running.replicated else None
         aside = bool(wants_loss) and totals is None and running.is_stock
@@ -144,26 +166,26 @@ class RunningSteps(TentativeSteps):
         if running.can_tap:
             self._check_gradients(step.plan, caught)
         if not before.was_built:
-            self._forget_names()
-        self._save_all(caught)
+            self._models.forget_names()
+        self._saver.save_all(caught)
         self._save_outcome(running, step, result)
 
     def _save_outcome(self, running: StepFunctions, step: OpenStep, result: Any) -> None:
-        self._save_variables(step)
-        self._save("batch", Keys.METRICS, np.int64(self._batch))
+        self._models.save_variables(step)
+        self._saver.save("batch", Keys.METRICS, np.int64(self.batch))
         if running.verb != "predict":
-            self._save_logs(result)
+            self.save_logs(result)
 
-    def _tapping(self, plan: Plan, batch: Any, layers: bool = True) -> Any:
+    def tapping(self, plan: Plan, batch: Any, layers: bool = True) -> Any:
         """A context that gives the taps, or None if they have failed."""
         return self._faults.shielding(self._with_taps, plan, batch, layers)
 
     @contextlib.contextmanager
     def _with_taps(self, plan: Plan, batch: Any, layers: bool) -> Iterator[Taps]:
-        model = self._fitted
+        model = self._models.fitted
         try:
-            with self._new_taps(plan) as taps:
-                with self._contained("the tensors inside a step"):
+            with self._models.new_taps(plan) as taps:
+                with self._saver.contained("the tensors inside a step"):
                     if may_want(plan):
                         taps.watch_layers(model, predictions=batch is not None, layers=layers)
                     if batch is not None:
@@ -171,18 +193,18 @@ class RunningSteps(TentativeSteps):
                 built = model.built
                 yield taps
         finally:
-            self._remove_taps()
+            self._models.remove_taps()
         if not built or values.traced_graph() is not None:
-            self._names = None  # The step may have built layers.
+            self._models.forget_names()  # The step may have built layers.
 
     def _watch_step(self, taps: Taps, batch: Any) -> None:
         if may_want(taps.plan):
             taps.note_batch(batch)
-        if self.mode is ModeKeys.TRAIN and may_want(taps.plan, (Keys.GRADIENTS,)):
-            for optimizer in self._optimizers():
+        if self._session.mode is ModeKeys.TRAIN and may_want(taps.plan, (Keys.GRADIENTS,)):
+            for optimizer in self._models.optimizers():
                 taps.watch_optimizer(optimizer)
-        if self.mode is not ModeKeys.PREDICT and replicas.current() is None:
-            taps.watch_loss(self._fitted)
+        if self._session.mode is not ModeKeys.PREDICT and replicas.current() is None:
+            taps.watch_loss(self._models.fitted)
 
     def _check_gradients(self, plan: Plan, caught: Caught) -> None:
         due = any(wish.name == Keys.GRADIENTS for wish in plan.wishes)
@@ -193,16 +215,17 @@ class RunningSteps(TentativeSteps):
                 "attribute of the model, pass that to hook.wrap_optimizer.",
             )
 
-    def _save_logs(self, logs: Any, due_or_not: bool = False) -> dict[str, Any]:
-        plan = self._plan_for_any_step(self.mode) if due_or_not else None
+    def save_logs(self, logs: Any, due_or_not: bool = False) -> dict[str, Any]:
+        """Save Keras' logs as losses and metrics, and give them flat."""
+        plan = self._models.plan_for_any_step(self._session.mode) if due_or_not else None
         flat = dict(_flat(logs))
         for name, value in flat.items():
             is_loss = name in ("loss", "val_loss")
             collection = Keys.LOSSES if is_loss else Keys.METRICS
             if plan is None:
-                self._save(name, collection, value)
-            elif (keep := plan.member(name, collection)) and (step := self._open_current()):
-                self._hand_over(step, keep, value)
+                self._saver.save(name, collection, value)
+            elif (keep := plan.member(name, collection)) and (step := self._session.open_current()):
+                self._saver.hand_over(step, keep, value)
         return flat
 
 

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from smdebug_lite.capture.plan import Plan
+from smdebug_lite.capture.session import Adapter
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.faults import guarded, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.patches import Patches
 from smdebug_lite.core.records import Keep
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import graph as graphs
 from smdebug_lite.tensorflow import values
-from smdebug_lite.tensorflow.base import TensorFlowHook
-from smdebug_lite.tensorflow.collection import Collection
+from smdebug_lite.tensorflow.base import Saver, TensorFlowHook
 from smdebug_lite.tensorflow.names import weight_collection
-from smdebug_lite.tensorflow.patches import Patches
 from smdebug_lite.tensorflow.profiling import SessionTracer
 
 v1 = tf.compat.v1
@@ -39,11 +39,8 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
     docs/saving.md explains the arguments, and docs/tensorflow.md the tensors' names.
     """
 
-    _no_step_advice = "Pass hooks=[hook] to a MonitoredSession."
-
     _graph: Any
     _fetched: dict[Keep, Any]
-    _requests: int
 
     def wrap_optimizer(self, optimizer: Any) -> Any:
         """Record this optimizer's variables and the gradients that it applies, and return it."""
@@ -59,7 +56,7 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             self.set_optimizer_variables(listed() if callable(listed) else listed)
             return operation
 
-        if not (self._closed or self._foreign or self._patches.has(optimizer, "apply_gradients")):
+        if self._session.is_active() and not self._patches.has(optimizer, "apply_gradients"):
             self._patches.set(optimizer, "apply_gradients", apply_gradients)
         return optimizer
 
@@ -88,13 +85,11 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
     @guarded
     def before_run(self, run_context: Any) -> Any:
         """Begin a step, and ask for its tensors if it is due."""
-        if self._recorder is None and self._profiler is None:
+        if self._session.recorder is None and self._session.profiler is None:
             return None
-        if self._requests != Collection.requests:
-            self._prepare_collections()
         self._fetched = {}
-        if step := self._begin_step():
-            with self._contained("the graph's tensors"):
+        if self._session.begin_step() and (step := self._session.current):
+            with self._saver.contained("the graph's tensors"):
                 self._fetched = self._read_and_choose(step.plan, run_context)
         if self._fetched or self._tracer.options:
             fetches = list(self._fetched.values())
@@ -104,36 +99,30 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
     @guarded
     def after_run(self, run_context: Any, run_values: Any) -> None:
         """Save what was fetched."""
-        if self._fetched and (step := self._current):
+        if self._fetched and (step := self._session.current):
             for keep, value in zip(self._fetched, run_values.results, strict=True):
-                self._hand_over(step, keep, value)
-        if self._profiler:
+                self._saver.hand_over(step, keep, value)
+        if self._session.profiler:
             self._tracer.add(run_values.run_metadata)
-            self._profiler.end_step()
+            self._session.profiler.end_step()
         self._faults.raise_if_strict()
 
     @guarded
     def end(self, session: Any) -> None:
         """The session ends. The hook stays open for another."""
-        if self._profiler:
-            self._profiler.rest()
+        if self._session.profiler:
+            self._session.profiler.rest()
 
-    def _start(self, resume: bool, max_buffer_bytes: int) -> None:
-        self._patches = Patches()
+    def _attach(self, watching: Any) -> Adapter:
+        self._patches, self._saver = Patches(), Saver(self._session)
         self._graph = None
         self._members: list[tuple[str, Any]] = []
         self._fetched = {}
-        self._requests = -1
         self._forget_selections()
         self._tracer = SessionTracer()
-        super()._start(resume, max_buffer_bytes)
-        if self._profiler:
-            self._profiler.attach("tensorflow", self._tracer)
-
-    def _detach(self) -> None:
-        self._patches.remove()
-        self._graph, self._members, self._fetched = None, [], {}
-        self._forget_selections()
+        if self._session.profiler:
+            self._session.profiler.attach("tensorflow", self._tracer)
+        return _SessionAdapter(self)
 
     def _forget_selections(self) -> None:
         # Both by the plan's identity. The entries hold their plan, so that stays unique.
@@ -146,21 +135,13 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
         self._members.append((collection, item))
         self._forget_selections()
 
-    def _prepare_collections(self) -> None:
-        self._requests = Collection.requests
-        for collection in self.get_collections().values():
-            for variable in getattr(collection, "variables", ()):
-                collection.add_tensor_name(variable.name)
-        if self._counter.at is None:
-            self._check_before_first_step()
-
     def _read_and_choose(self, plan: Plan, run_context: Any) -> dict[Keep, Any]:
         """Save the variables, and return the other tensors that this run can give."""
         session, arguments = run_context.session, run_context.original_args
         if session.graph is not self._graph or len(self._choices) > _MAX_SELECTIONS:
             self._graph = session.graph
             self._forget_selections()
-        key = id(plan), self.mode in (ModeKeys.EVAL, ModeKeys.PREDICT)
+        key = id(plan), self._session.mode in (ModeKeys.EVAL, ModeKeys.PREDICT)
         if key not in self._wanted:
             self._wanted[key] = plan, self._select(plan, trains=not key[1])
         wanted = self._wanted[key][1]
@@ -174,15 +155,15 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
             rest = {keep: item for keep, item in wanted.tensors.items() if keep not in during}
             self._choices[call] = _within(graphs.Run((), feeds), rest), during
         before, during = self._choices[call]
-        with self._contained("the tensors that this run does not compute"):
+        with self._saver.contained("the tensors that this run does not compute"):
             self._save_now(session, before, arguments.feed_dict)
         return during
 
     def _save_now(self, session: Any, items: dict[Keep, Any], feed_dict: Any) -> None:
-        if items and (step := self._current):
+        if items and (step := self._session.current):
             read = session.run(list(items.values()), feed_dict)
             for keep, value in zip(items, read, strict=True):
-                self._hand_over(step, keep, value)
+                self._saver.hand_over(step, keep, value)
 
     def _select(self, plan: Plan, trains: bool) -> _Wanted:
         graph = self._graph
@@ -216,6 +197,24 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
                 "No gradients are known. Build the graph with hook.wrap_optimizer(optimizer), or "
                 "pass them to hook.set_gradients.",
             )
+
+
+class _SessionAdapter(Adapter):
+    no_step_advice = "Pass hooks=[hook] to a MonitoredSession."
+
+    def __init__(self, hook: SessionHook) -> None:
+        self._hook = hook
+
+    def take_in_changes(self) -> None:
+        for collection in self._hook.get_collections().values():
+            for variable in getattr(collection, "variables", ()):
+                collection.add_tensor_name(variable.name)
+
+    def detach(self) -> None:
+        hook = self._hook
+        hook._patches.remove()
+        hook._graph, hook._members, hook._fetched = None, [], {}
+        hook._forget_selections()
 
 
 def _is_storable(graph: Any, item: Any) -> bool:

@@ -14,11 +14,11 @@ from typing import Any
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.faults import Faults, guarded
+from smdebug_lite.core.patches import Patches
 from smdebug_lite.tensorflow import replicas, updates, values
 from smdebug_lite.tensorflow.collection import INSIDE, OUTSIDE
 from smdebug_lite.tensorflow.internals import unconverted
 from smdebug_lite.tensorflow.names import Catalog, sublayers
-from smdebug_lite.tensorflow.patches import Patches
 
 BATCH_LOSS = "batch_loss"
 

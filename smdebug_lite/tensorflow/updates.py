@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.patches import Patches
 from smdebug_lite.tensorflow import internals, optimizers, replicas, values
 from smdebug_lite.tensorflow.internals import unconverted
-from smdebug_lite.tensorflow.patches import Patches
 
 
 class Given(NamedTuple):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
 from smdebug_lite.auto import Callback, watching
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.trainers.hook import TrainerWatcher
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.trainers.trainer_steps import TrainerSteps
 
 
 class BaseCallback:
@@ -52,7 +53,18 @@ class BaseCallback:
                 options = {**options, "resume": True}
                 out_dir = out_dir if self.hook.dry_run else self.hook.out_dir
             self.hook, self._training = self._watch(model, out_dir, options), True
-        self.hook.follow(global_step, is_last_pass)
+        self._tell(TrainerSteps.follow, global_step, is_last_pass)
+
+    def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
+        """Call a method of `TrainerSteps`. A hook that is idle or closed ignores it."""
+        session = self.hook._session
+        result = self._faults.attempt(event, session.adapter, *args) if session.flight else None
+        self._faults.raise_if_strict()
+        return result
+
+    def _save_metrics(self, metrics: Iterable[tuple[str, Any]], mode: ModeKeys) -> None:
+        numbers = (m for m in metrics if type(m[1]) is float or self.hook._is_one_number(m[1]))
+        self._tell(TrainerSteps.save_metrics, numbers, mode)
 
     def _end(self, error: BaseException | None = None) -> None:
         if self._training:
@@ -61,4 +73,4 @@ class BaseCallback:
 
     def _watch(self, model: nn.Module, out_dir: Any, options: dict[str, Any]) -> Any:
         caller = sys._getframe()
-        return watching.begin(model, out_dir, *self._listening, options, caller, TrainerWatcher)
+        return watching.begin(model, out_dir, *self._listening, options, caller, TrainerSteps)

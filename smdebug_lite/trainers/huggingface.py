@@ -18,6 +18,7 @@ from smdebug_lite.core.faults import guarded, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patches import Patch
 from smdebug_lite.trainers.callback import BaseCallback
+from smdebug_lite.trainers.trainer_steps import TrainerSteps
 
 __all__ = ["WatchCallback"]
 
@@ -36,25 +37,25 @@ class WatchCallback(BaseCallback, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         gradients = GradientState()
         self._begin(kwargs["model"], lambda: state.global_step, lambda: gradients.sync_gradients)
-        self.hook.expect_evaluation()
+        self._tell(TrainerSteps.expect_evaluation)
 
     @guarded
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._logs_evaluation = False
-        self.hook.expect_training()
+        self._tell(TrainerSteps.expect_training)
 
     @guarded
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.hook.end_update()
-        self.hook.expect_evaluation()  # The trainer does not say when one begins.
-        if self.hook.should_stop():
+        self._tell(TrainerSteps.end_update)
+        self._tell(TrainerSteps.expect_evaluation)  # The trainer does not say when one begins.
+        if self._tell(TrainerSteps.should_stop):
             control.should_training_stop = True
 
     @guarded
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._logs_evaluation = True
-        self.hook.end_evaluation()
-        self.hook.expect_evaluation()
+        self._tell(TrainerSteps.end_evaluation)
+        self._tell(TrainerSteps.expect_evaluation)
 
     @guarded
     def on_evaluate(self, *event: Any, **kwargs: Any) -> None:
@@ -68,7 +69,7 @@ class WatchCallback(BaseCallback, TrainerCallback):
         if self._logs_evaluation:
             metrics.pop("epoch", None)  # That series is training's.
         mode = ModeKeys.EVAL if self._logs_evaluation else ModeKeys.TRAIN
-        self.hook.save_metrics(metrics.items(), mode)
+        self._save_metrics(metrics.items(), mode)
 
     @guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

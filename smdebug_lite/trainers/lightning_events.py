@@ -10,6 +10,7 @@ from torch import Tensor
 from smdebug_lite.core.faults import guarded, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.trainers.callback import BaseCallback
+from smdebug_lite.trainers.trainer_steps import TrainerSteps
 
 
 class LightningEvents(BaseCallback):
@@ -23,12 +24,12 @@ class LightningEvents(BaseCallback):
 
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._save_metrics(trainer, ModeKeys.TRAIN)
+        self._save_logged(trainer, ModeKeys.TRAIN)
 
     @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: Any, **more: Any) -> None:
         if self._updated:  # The module's own on_train_batch_end runs after ours, and may log.
-            self._save_metrics(trainer, ModeKeys.TRAIN)
+            self._save_logged(trainer, ModeKeys.TRAIN)
         self._step_before = trainer.global_step
 
     @guarded
@@ -36,34 +37,37 @@ class LightningEvents(BaseCallback):
         counted = trainer.global_step != self._step_before
         self._updated = counted or not pl_module.automatic_optimization
         if self._updated:
-            self.hook.end_update()
-            self._save_metrics(trainer, ModeKeys.TRAIN)
-            if self.hook.should_stop():
+            self._tell(TrainerSteps.end_update)
+            self._save_logged(trainer, ModeKeys.TRAIN)
+            if self._tell(TrainerSteps.should_stop):
                 trainer.should_stop = True
 
     @guarded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._save_metrics(trainer, ModeKeys.TRAIN)
+        self._save_logged(trainer, ModeKeys.TRAIN)
 
     @guarded
     def on_validation_batch_start(self, *batch: Any, **more: Any) -> None:
-        self.hook.expect_evaluation(True)
+        self._tell(TrainerSteps.expect_evaluation, True)
 
     @guarded
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, *batch: Any, **more: Any
     ) -> None:
-        self.hook.end_evaluation(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
-        self.hook.expect_training()
-        self._save_metrics(trainer, ModeKeys.EVAL)
+        self._tell(
+            TrainerSteps.end_evaluation,
+            outputs.get("loss") if isinstance(outputs, Mapping) else outputs,
+        )
+        self._tell(TrainerSteps.expect_training)
+        self._save_logged(trainer, ModeKeys.EVAL)
 
     @guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._save_metrics(trainer, ModeKeys.EVAL)
+        self._save_logged(trainer, ModeKeys.EVAL)
 
     @guarded
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._save_metrics(trainer, ModeKeys.TRAIN)
+        self._save_logged(trainer, ModeKeys.TRAIN)
 
     @guarded
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
@@ -73,8 +77,8 @@ class LightningEvents(BaseCallback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
 
-    def _save_metrics(self, trainer: Any, mode: ModeKeys) -> None:
-        self.hook.save_metrics(self._newly_logged(trainer), mode)
+    def _save_logged(self, trainer: Any, mode: ModeKeys) -> None:
+        self._save_metrics(self._newly_logged(trainer), mode)
 
     def _newly_logged(self, trainer: Any) -> Iterator[tuple[str, Any]]:
         """Lazy, so that it runs only for a hook that records, which contains any failure.

@@ -1,5 +1,6 @@
 """`watch` in this process, with its diagnosis in a real second one."""
 
+import contextlib
 import gc
 import json
 import os
@@ -18,11 +19,11 @@ import torch
 import smdebug_lite
 from smdebug_lite import SaveConfig, modes, watch
 from smdebug_lite.auto import telling
+from smdebug_lite.auto.automatic import watch_script
 from smdebug_lite.auto.following import Follower
 from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.diff import diff
 from smdebug_lite.exceptions import SMDebugError
-from smdebug_lite.pytorch.watching import Watcher
 from smdebug_lite.rules import check
 from smdebug_lite.storage import stop_request
 from smdebug_lite.trials import create_trial
@@ -33,7 +34,7 @@ network, train = jobs.training()
 
 def diagnosis_of(hook):
     """The process that follows this hook's run."""
-    return psutil.Process(hook._listener._sidecar._process.pid)
+    return psutil.Process(hook._session.listener._sidecar._process.pid)
 
 
 def has_ended(hook):
@@ -137,20 +138,18 @@ def test_a_named_rule_stops_training_and_a_finding_that_is_not_named_does_not():
 @pytest.mark.parametrize("fault_is_new", [False, True])
 def test_after_a_resume_only_a_new_finding_asks_for_a_stop(fault_is_new, tmp_path):
     model = network()
-    with Watcher("run") as hook:
-        hook.register_module(model)
+    with watch(model, "run") as hook:
         train(model, 5, nan_at=None if fault_is_new else 3)
         hook.set_mode(modes.EVAL)
         with torch.no_grad():
             for _ in range(20):  # Global steps now run ahead of training steps.
                 model(torch.zeros(1, 8))
     model = network()
-    with Watcher("run", resume=True) as hook:
-        hook.register_module(model)
+    with contextlib.closing(watch_script("run", resume=True)) as run:
         train(model, 5, nan_at=2 if fault_is_new else None)
-        hook.flush()
+        run.hook.flush()
         reports = []
-        Follower(hook.out_dir, ["NonFiniteOrigin"])._look(reports.append)
+        Follower(run.out_dir, ["NonFiniteOrigin"])._look(reports.append)
     assert reports[0].issues[0]["step"] == (7 if fault_is_new else 3)
     assert (tmp_path / "run" / stop_request.REQUEST).exists() == fault_is_new
 
@@ -286,9 +285,8 @@ def test_a_watched_run_lists_every_rank(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank in "01":
         monkeypatch.setenv("RANK", rank)
-        with Watcher("run") as hook:
-            hook.register_module(model := network())
-            train(model, 3)
+        with contextlib.closing(watch_script("run")):
+            train(network(), 3)
     assert create_trial("run").workers() == ["worker_0", "worker_1"]
 
 

@@ -10,9 +10,9 @@ from tests.capture.toy_hook import ToyHook
 def test_without_save_data_a_batch_of_text_leaves_only_its_shape(tmp_path, dtype):
     hook = ToyHook(tmp_path)
     hook.run()
-    log = FlightLog(hook._recorder, None, save_data=False, max_capture_bytes=1 << 20)
+    log = FlightLog(hook._session.recorder, None, save_data=False, max_capture_bytes=1 << 20)
     batch = {"words": np.array(["private", "letter"], dtype), "ages": np.array([30.0, 50.0])}
-    log.capture(hook._open_current(), Incident("spike", 0, ""), (batch, True))
+    log.capture(hook._session.open_current(), Incident("spike", 0, ""), (batch, True))
     trial = hook.finish()
     assert trial.tensor("capture/words").shape(0) == (2,)
     assert trial.tensor("capture/ages").reduction_value(0, "mean") == 40

@@ -153,7 +153,7 @@ def test_a_hung_disk_stops_neither_training_nor_close(tmp_path, monkeypatch, war
     pipe = tmp_path / (layout.event_file(1, "worker_0") + layout.GROWING)
     pipe.parent.mkdir(parents=True)
     os.mkfifo(pipe)
-    queue = hook._recorder._background
+    queue = hook._session.recorder._background
     hook.run(3000, w=np.ones(size, np.float32))
     assert queue._bytes_in - queue._bytes_out + queue.ring.touched < 1.1 * (1 << 20)
     hook.close()

@@ -73,9 +73,9 @@ def test_two_collections_that_want_one_tensor_both_get_their_way(tmp_path):
     ],
 )
 def test_time_ranges(tmp_path, monkeypatch, options, expected):
-    seconds = iter(range(1000, 1033, 3))
-    monkeypatch.setattr(steps, "now_us", lambda: next(seconds) * 10**6)
     hook = ToyHook(tmp_path, save_config=SaveConfig(**options))
+    monkeypatch.setattr(steps, "unix_us", lambda seconds: seconds * 10**6)
+    monkeypatch.setattr(steps, "perf_counter", iter(range(1000, 1033, 3)).__next__)
     hook.run(11, loss=1)
     assert hook.finish().steps() == expected
 

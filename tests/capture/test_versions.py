@@ -15,8 +15,8 @@ from tests.scripts import ROOT
 )
 def test_only_an_older_one_is_warned_of(tmp_path, warned, version, warns):
     class Hook(ToyHook):
-        def _versions(self):
-            return {"torch": version}
+        def _framework(self):
+            return super()._framework()._replace(versions={"torch": version})
 
     Hook(tmp_path)
     assert [f"torch {version} (it needs 2.8)" in message for message in warned] == [True] * warns

@@ -14,12 +14,11 @@ class ToyHook(BaseHook):
 
     def run(self, steps=1, **tensors):
         for _ in range(steps):
-            if self.step < 0:
-                self._check_before_first_step()
-            step = self._begin_step()
+            self._session.begin_step()
+            step = self._session.current
             for name, value in tensors.items():
                 if step and (keep := step.plan[name]):
-                    self._recorder.save(step, keep, value)
+                    self._session.recorder.save(step, keep, value)
             self._faults.raise_if_strict()
 
     def finish(self):

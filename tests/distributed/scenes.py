@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from smdebug_lite import ReductionConfig, SaveConfig
+from smdebug_lite import ReductionConfig, SaveConfig, watch
 from smdebug_lite.pytorch import Hook
-from smdebug_lite.pytorch.watching import Watcher
 from tests.distributed.training import Net, fully_sharded, train
 
 SAVING = {
@@ -33,16 +32,19 @@ def collectives():
     return sum(group._get_sequence_number_for_group() for group in {dist.group.WORLD, *groups})
 
 
+def plain_hook(model, name, **options):
+    hook = Hook(name, **options)
+    hook.register_module(model)
+    return hook
+
+
 def scene(name, spread, make_hook, early=False, net=Net, **how):
     """With `early`, the hook gets the model before that is spread."""
     for recorded in (False, True):
         before, model = collectives(), net()
-        hook = make_hook(name) if recorded else None
-        if hook and early:
-            hook.register_module(model)
+        hook = make_hook(model, name) if recorded and early else None
         model = spread(model)
-        if hook and not early:
-            hook.register_module(model)
+        hook = make_hook(model, name) if recorded and not early else hook
         history = train(model, **how)
         if hook:
             hook.close()
@@ -87,13 +89,13 @@ def handed_over():
 
 
 def two_ranks():
-    watcher = partial(Watcher, overhead_budget=1)
-    scene("ddp_one", DDP, partial(Hook, **SAVING), early=True)
-    scene("ddp_all", DDP, partial(Hook, include_workers="all", **SAVING), early=True)
+    watcher = partial(watch, overhead_budget=1)
+    scene("ddp_one", DDP, partial(plain_hook, **SAVING), early=True)
+    scene("ddp_all", DDP, partial(plain_hook, include_workers="all", **SAVING), early=True)
     scene("ddp_watch", DDP, partial(watcher, **SAVING), passes=2)
-    scene("fsdp_one", fully_sharded, partial(Hook, **SAVING), early=True)
-    scene("fsdp_all", fully_sharded, partial(Hook, include_workers="all", **SAVING))
-    scene("fsdp_reduced", fully_sharded, partial(Hook, reduction_config=REDUCTIONS, **SAVING))
+    scene("fsdp_one", fully_sharded, partial(plain_hook, **SAVING), early=True)
+    scene("fsdp_all", fully_sharded, partial(plain_hook, include_workers="all", **SAVING))
+    scene("fsdp_reduced", fully_sharded, partial(plain_hook, reduction_config=REDUCTIONS, **SAVING))
     scene("fsdp_watch", fully_sharded, partial(watcher, **SAVING), passes=2, evaluates=True)
     halved = partial(fully_sharded, mp_policy=HALVED)
     scene("fsdp_halved", halved, partial(watcher, **SAVING), early=True, passes=2)
@@ -110,7 +112,7 @@ def two_ranks():
 
 
 def four_ranks():
-    watcher = partial(Watcher, overhead_budget=1, **SAVING)
+    watcher = partial(watch, overhead_budget=1, **SAVING)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     groups.extend(mesh.get_all_groups())
 

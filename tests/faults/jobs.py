@@ -18,7 +18,8 @@ import torch
 import smdebug_lite
 import smdebug_lite.auto.watching
 import smdebug_lite.pytorch as smd
-import smdebug_lite.pytorch.watching
+import smdebug_lite.pytorch.hook
+import smdebug_lite.pytorch.watching.update_steps
 from smdebug_lite.auto import telling
 from smdebug_lite.storage import background
 from smdebug_lite.storage.proto import event_class
@@ -314,5 +315,5 @@ def _end(fault, hook):
     elif fault == "hung":
         _shim("slowdown").value = 1
         background.PATIENCE_SECONDS = 30
-        while hook._recorder._background.stalled:
+        while hook._session.recorder._background.stalled:
             time.sleep(0.01)

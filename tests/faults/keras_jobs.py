@@ -7,7 +7,7 @@ import numpy as np
 
 import smdebug_lite
 import smdebug_lite.tensorflow as smd
-import smdebug_lite.tensorflow.watching
+import smdebug_lite.tensorflow.watching.watched_fit
 from smdebug_lite.auto import telling
 from tests.faults.truth import digest, say
 

@@ -21,13 +21,12 @@ PASSAGES = {
     f"tensorflow/{file}.py:{name}"
     for file, names in {
         "fit": "_call _call_in_full _disarm",
-        "running": "_run _run_several _run_whole _tapping",
+        "running": "run _run_and_save run_several run_whole tapping",
         "executions": "take done _count _fetch is_end_of_data",
         "graph_functions": "run_tapped function _unpack _pack _tapping tapped_step counting_step",
-        "patches": "__init__ __enter__ __exit__ set remove",
         "batch_loss": "run",
         "updates": "of_lists of_pairs",
-        "watching/watcher": "_call _run _record",
+        "watching/watched_fit": "_call _record",
         "watching/outside": "run",
         "watching/inside": "unpacked",
         "watching/spying": "remove",
@@ -36,7 +35,8 @@ PASSAGES = {
 }
 # These check an argument, catch errors, or take our own hooks away.
 PASSAGES |= {
-    "core/patches.py:undo",
+    *(f"core/patches.py:{name}" for name in ("__init__", "__enter__", "__exit__", "undo")),
+    *(f"core/patches.py:{name}" for name in ("set", "remove", "_apply", "_set")),
     "tensorflow/values.py:is_optimizer",
     "tensorflow/values.py:is_a",
 }

@@ -90,7 +90,7 @@ def test_a_quiet_step_waits_for_its_loss_alone(stand_in, watching):
             train(model, optimizer, 1)
             hook.save_scalar("weight", model.last.bias[0])
             assert len(stand_in.waits) == step + 1
-    assert all({"loss", "update_begins"} <= set(wait) for wait in stand_in.waits)
+    assert all({"read_loss", "_update_begins"} <= set(wait) for wait in stand_in.waits)
     assert stand_in.pinned_bytes < 1 << 20
 
 

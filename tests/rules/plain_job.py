@@ -14,7 +14,7 @@ from smdebug_lite.capture.hook import BaseHook, get_hook
 
 class Hook(BaseHook):
     def next_step(self):
-        self._begin_step()
+        self._session.begin_step()
 
 
 def main():

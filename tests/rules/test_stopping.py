@@ -31,7 +31,7 @@ def watchful(monkeypatch):
 
 def ask(hook):
     request_stop(LocalStore(hook.out_dir), "Enough.\x1b[2J")
-    while not hook._stop.requested:
+    while not hook._session.stop.requested:
         time.sleep(0.01)
 
 

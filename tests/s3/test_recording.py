@@ -80,7 +80,7 @@ def test_an_outage_in_the_middle_loses_nothing_and_a_stop_gets_through(bucket, s
     trial.wait_for_steps([7], timeout=60)
     assert not trial.loaded_all_steps
     request_stop(S3Store(bucket.run), "Enough.")
-    wait_until(lambda: hook._stop.requested)
+    wait_until(lambda: hook._session.stop.requested)
     with pytest.raises(SystemExit):
         train(hook, 1)
     assert_whole(bucket.run, 9)

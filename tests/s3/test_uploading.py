@@ -214,7 +214,7 @@ def test_a_stop_and_its_answers_pass_an_upload_that_hangs(bucket, server):
             request_stop(remote, "Enough.")
             offer_step(remote, 0, 1, 9)
             offer_step(local, 0, 0, 8)
-            wait_until(lambda: hook._stop.requested, 60)
+            wait_until(lambda: hook._session.stop.requested, 60)
             wait_until(lambda: local.names(OFFERS) == remote.names(OFFERS) == {"0_0_8", "0_1_9"})
         finally:
             go_on.set()

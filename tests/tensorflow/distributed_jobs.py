@@ -19,9 +19,9 @@ import tensorflow as tf
 from tensorflow.python.distribute.cross_device_utils import CollectiveKeys
 
 import smdebug_lite.tensorflow as smd
+from smdebug_lite import watch
 from smdebug_lite.storage.stop_request import request_stop
 from smdebug_lite.storage.store import LocalStore
-from smdebug_lite.tensorflow.watching import KerasWatcher
 from tests.scripts import ROOT
 from tests.tensorflow import toys
 
@@ -103,10 +103,8 @@ class Outcome:
 
 
 def _new_hook(job, folder, rank):
-    if job.by == "nobody" or (job.by == "chief" and rank):
+    if job.by in ("nobody", "watch") or (job.by == "chief" and rank):
         return None
-    if job.by == "watch":
-        return KerasWatcher(folder / "run", strict=True, include_workers=job.workers)
     collections = [*(toys.EVERYTHING if job.inside else ["weights"]), "optimizer_variables"]
     return toys.make_hook(folder, collections, job.interval, include_workers=job.workers)
 
@@ -160,7 +158,7 @@ def _run(job, strategy, folder, rank):
                 request_stop(LocalStore(str(folder / "run")), "Enough.")
 
     if job.by == "watch":
-        hook.watch_model(model)
+        hook = watch(model, folder / "run", strict=True, include_workers=job.workers)
     try:
         if job.loop == "fit":
             others = [k.callbacks.LambdaCallback(on_train_batch_end=after_step)]

@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 
 import smdebug_lite.tensorflow as smd
-from smdebug_lite.auto.listening import Quiet
 from smdebug_lite.capture import stopping
 from smdebug_lite.storage.stop_request import request_stop
 from smdebug_lite.storage.store import LocalStore
@@ -29,7 +28,7 @@ def wait_until(condition):
 def ask_to_stop(monkeypatch):
     def ask(hook):
         request_stop(LocalStore(hook.out_dir), "Enough.")
-        wait_until(lambda: hook._stop.requested)
+        wait_until(lambda: hook._session.stop.requested)
 
     monkeypatch.setattr(stopping, "POLL_SECONDS", 0.01)
     return ask
@@ -69,17 +68,12 @@ def test_a_compiled_tape_step_is_finished_and_the_job_then_exits(tmp_path, ask_t
     assert trial.loaded_all_steps and type(step).__call__ is call
 
 
-def test_the_listener_hears_of_steps_that_are_not_sampled(tmp_path):
-    class Counting(Quiet):
-        heard = 0
-
-        def before_step(self):
-            self.heard += 1
-
-    model, listener = toys.compiled(toys.sequential), Counting([])
-    watcher = watch(model, tmp_path, listener=listener)
+def test_on_vitals_hears_of_steps_that_are_not_sampled(tmp_path):
+    model, heard = toys.compiled(toys.sequential), []
+    watcher = watch(model, tmp_path, on_vitals=heard.append)
     toys.fit(model, None, toys.data(100), batch_size=1)
-    assert len(toys.read(watcher).vitals("parameters")) < listener.heard == 100
+    assert [vitals["step"] for vitals in heard] == list(range(100))
+    assert len(toys.read(watcher).vitals("parameters")) < 100
 
 
 def troubled_fit(model, place, trouble):
@@ -118,10 +112,11 @@ def test_a_stall_is_written_while_it_lasts(tmp_path, place):
         return [incident for incident in found if incident.kind == "stall"]
 
     def stuck_here():
-        watcher._flight._stall_seconds = 0.2  # Only now, so that a busy machine causes no other.
-        watcher._flight._slowdown.usual = 0
+        incidents = watcher._session.flight.incidents
+        incidents.stall_seconds = 0.2  # Only now, so that a busy machine causes no other.
+        incidents.slowdown.usual = 0
         wait_until(stalls)
-        watcher._flight._stall_seconds = 600
+        incidents.stall_seconds = 600
 
     model = toys.compiled(passing_on)
     with watch(model, tmp_path, stall_seconds=600) as watcher:

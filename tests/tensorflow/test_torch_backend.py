@@ -10,7 +10,7 @@ SOURCE = """
     sys.modules["tensorflow"] = None  # Makes its import fail.
     import keras, numpy as np
     import smdebug_lite.tensorflow as smd
-    from smdebug_lite.tensorflow.watching import KerasWatcher
+    from smdebug_lite import watch
     from tests.tensorflow import toys
 
     class Watched(smd.KerasHook):
@@ -38,8 +38,7 @@ SOURCE = """
 
     print("Now watched.", file=sys.stderr)
     model, bare, (x, y) = toys.compiled(), toys.compiled(), toys.data()
-    watcher = KerasWatcher("watched", strict=True)
-    watcher.watch_model(model)
+    watcher = watch(model, "watched", strict=True)
     assert toys.fit(model, None).history == toys.fit(bare, None).history
     toys.assert_same_weights(model, bare)
     x[9, 0] = np.nan

@@ -1,5 +1,6 @@
 """The vitals of a watched `fit`, against a GradientTape, and that watching leaves no trace."""
 
+import contextlib
 import gc
 import pickle
 import time
@@ -11,15 +12,14 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
+import smdebug_lite
+from smdebug_lite.auto.automatic import watch_script
 from smdebug_lite.capture.flight.budget import Budget
-from smdebug_lite.tensorflow.watching import KerasWatcher, on_first_fit
 from tests.tensorflow import toys
 
 
 def watch(model, folder, **options):
-    watcher = KerasWatcher(folder / "run", **{"strict": True, **options})
-    watcher.watch_model(model)
-    return watcher
+    return smdebug_lite.watch(model, folder / "run", **{"strict": True, **options})
 
 
 def clipping():
@@ -210,7 +210,7 @@ def test_it_records_once_saves_tensors_too_and_leaves_no_trace(tmp_path):
     assert_same_state(model, bare)
     assert vars(model).keys() == vars(bare).keys()
     plain = toys.compiled()
-    watcher.watch_model(plain)
+    watcher._session.adapter.add_model(plain)
     plain.evaluate(*toys.data(), 8, 0, None, None, [])
     plain.save(tmp_path / "model.keras")
     assert_same_state(pickle.loads(pickle.dumps(plain)), plain)
@@ -227,16 +227,13 @@ def test_it_records_once_saves_tensors_too_and_leaves_no_trace(tmp_path):
 
 
 def test_either_keras_is_joined_at_its_first_fit(tmp_path, k, warned):
-    model, bare, watchers = toys.compiled(toys.noisy, k), toys.compiled(toys.noisy, k), []
+    model, bare = toys.compiled(toys.noisy, k), toys.compiled(toys.noisy, k)
     expected = toys.fit(bare, None, validation_data=toys.data(8)).history
-    undo = on_first_fit(lambda model: watchers.append(watch(model, tmp_path)), k)
-    try:
+    with contextlib.closing(watch_script(tmp_path / "run", strict=True)) as run:
         history = toys.fit(model, None, validation_data=toys.data(8)).history
         toys.assert_same_weights(model, bare)
         toys.fit(model, None)
-    finally:
-        undo()
-    (trial,) = map(toys.read, watchers)
+        trial = toys.read(run.hook)
     assert history == expected
     assert len(trial.vitals()) == 12
     assert_allclose(trial.vitals()["loss"][:6].mean(), history["loss"][0], 1e-5)

@@ -36,6 +36,6 @@ def wait_for_stop_request(hook, fault=False):
     """Ask the job to stop, as `job.stop()` or a rule does, and wait until it has heard."""
     request_stop(LocalStore(hook.out_dir), "A test asks.", fault)
     deadline = time.monotonic() + 60
-    while not hook._stop.requested:
+    while not hook._session.stop.requested:
         assert time.monotonic() < deadline
         time.sleep(0.02)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harm.stand_in import StandIn
-from smdebug_lite.pytorch.watching import Watcher
+from smdebug_lite import watch
 from smdebug_lite.trials import create_trial
 
 
@@ -33,9 +33,7 @@ def watched(tmp_path, reads):
     """Runs `job(hook)` with these models watched, and opens the run."""
 
     def run(job, *models, **options):
-        with Watcher(tmp_path / "run", **{"strict": True, **options}) as hook:
-            for model in models:
-                hook.register_module(model)
+        with watch(list(models), tmp_path / "run", **{"strict": True, **options}) as hook:
             job(hook)
         return create_trial(hook.out_dir)
 

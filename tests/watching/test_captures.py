@@ -148,7 +148,7 @@ def test_running_out_of_memory_leaves_a_finding_even_if_caught(watched, phase, r
 def test_probes_settle_within_the_budget_at_powers_of_two(step_seconds, costs, share):
     plan, probes = budget.Budget(share), (budget.GRADIENTS, budget.PARAMETERS, budget.ACTIVATIONS)
     for _ in range(400):
-        plan.step_took(step_seconds)
+        plan.steps_took(1, step_seconds)
     plan.charge(plan.seconds_for_incident())  # The allowance is used up.
     for probe, cost in 2 * list(zip(probes, costs, strict=True)):
         plan.spent(probe, cost * step_seconds)
@@ -173,14 +173,14 @@ def test_no_probe_however_costly_overdraws_the_budget(step_seconds, costs, steps
             if plan.due(probe, step):
                 plan.spent(probe, cost)
                 spent += cost
-        plan.step_took(step_seconds)
+        plan.steps_took(1, step_seconds)
         assert spent <= 0.01 * (step + 1) * step_seconds + max(2, 3 * step_seconds)
 
 
 def test_the_tables_of_layers_thin_out_as_they_fill_the_disk():
     plan, rows = budget.Budget(1), 0
     for step in range(1 << 14):
-        plan.step_took(1.0)
+        plan.steps_took(1, 1.0)
         if plan.due(budget.PARAMETERS, step):
             plan.spent(budget.PARAMETERS, 1e-3)
             plan.spent(budget.ACTIVATIONS, 1e-3)

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from smdebug_lite import SaveConfig, modes
-from smdebug_lite.pytorch.watching import Watcher
+from smdebug_lite import SaveConfig, modes, watch
 from tests.boards import read_board
 from tests.pytorch.toys import Mlp, batch, sgd, train
 
@@ -359,8 +358,7 @@ def test_it_frees_a_deleted_model_and_leaves_nothing_behind(tmp_path):
         return loader.__next__, scaler.scale, scaler.step, torch.autograd._engine_run_backward
 
     before, model, bystander = patched(), Mlp(), Mlp()
-    hook = Watcher(tmp_path)
-    hook.register_module(model)
+    hook = watch(model, tmp_path)
     train(model, sgd(model), 3)
     references = weakref.ref(model), weakref.ref(model.first.weight)
     del model

@@ -1,1 +1,1 @@
-"""The flight recorder, apart from any framework: vitals, their budget, and anomalies."""
+"""The flight recorder, as far as it is the same for every framework."""

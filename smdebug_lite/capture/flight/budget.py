@@ -46,7 +46,7 @@ class Budget:
         self._probes = {name: _Probe() for name in _EARLY_RUNS}
         self._step_seconds = self._plain_step_seconds = 0.0
         self._steps = 0
-        self._balance = 0.0  # The share of the job's time so far, less all that was spent.
+        self._earned = self._spent = 0.0
         self._layer_bytes = 0
         self._least_spacing = 1
 
@@ -63,6 +63,11 @@ class Budget:
         affordable = seconds <= _SMALL_SECONDS or self.can_afford(seconds)
         own.was_denied |= not affordable
         return affordable
+
+    def steps_until_due(self, step: int, turns: int) -> int:
+        """How many steps after this one the next probe may run, at present."""
+        spacings = (probe.spacing for probe in self._probes.values())
+        return min(1 if (step + 1) % n < turns else n - step % n for n in spacings)
 
     def never_afforded(self) -> list[str]:
         """The probes that were due, and have not run once."""
@@ -85,7 +90,7 @@ class Budget:
 
     def charge(self, seconds: float) -> None:
         """Other optional work took this long."""
-        self._balance -= seconds
+        self._spent += seconds
 
     def can_afford(self, seconds: float = 0.0) -> bool:
         """Whether routine work of this length can be paid for."""
@@ -93,7 +98,7 @@ class Budget:
 
     def seconds_for_incident(self, step_seconds: float = 0.0) -> float:
         """All that is left. `step_seconds` is the running step's time, which may be the first."""
-        return self._balance + _allowance(max(step_seconds, self._plain_step_seconds))
+        return self._earned - self._spent + _allowance(max(step_seconds, self._plain_step_seconds))
 
     def stored(self, nbytes: int) -> None:
         """A row of a table of layers takes this much disk."""
@@ -103,20 +108,19 @@ class Budget:
             densest = min(self.spacing(PARAMETERS), self.spacing(ACTIVATIONS))
             self._least_spacing = 2 * max(self._least_spacing, densest)
 
-    def step_took(self, seconds: float) -> None:
-        """The job's own time for a step."""
-        self._steps += 1
-        self._balance += self._share * seconds
+    def steps_took(self, count: int, seconds: float) -> None:
+        """The job's own time for so many further steps. For any thread."""
+        self._steps += count
+        self._earned += self._share * seconds
         # The first steps are slow, so the mean forgets quickly while there have been few.
-        weight = 0.02 if self._steps > 150 else min(1.0, 3 / self._steps)
-        self._step_seconds += weight * (seconds - self._step_seconds)
-        if self._steps > 1:  # The first may have compiled, which must not swell the allowance.
-            self._plain_step_seconds = min(seconds, self._step_seconds)
-        if self._steps <= 16 or not self._steps % 16:
-            self._space_out()
+        weight = 1 - 0.98**count if self._steps > 150 else min(1.0, 3 * count / self._steps)
+        self._step_seconds += weight * (seconds / count - self._step_seconds)
+        if self._steps > count:  # The first may have compiled, which must not swell the allowance.
+            self._plain_step_seconds = min(seconds / count, self._step_seconds)
+        self._space_out()
 
     def _routine_seconds(self) -> float:
-        return self._balance + _ROUTINE_PART * _allowance(self._plain_step_seconds)
+        return self._earned - self._spent + _ROUTINE_PART * _allowance(self._plain_step_seconds)
 
     def _space_out(self) -> None:
         spare = self._routine_seconds()

@@ -1,43 +1,49 @@
-"""The flight recorder as an adapter sees it: measurements go in, and incidents are reported."""
+"""The flight recorder as an adapter sees it: steps go in, and become rows of vitals.
+
+A step that ends is only appended to a list. Rows are made of many at once, by the writer's thread
+each second and by the training thread whenever the run has grown by an eighth.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
+import itertools
+import math
 import threading
-import time
-import traceback
-from collections import Counter, deque
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
 
+from smdebug_lite.capture.flight import memory
+from smdebug_lite.capture.flight.anomalies import Anomalies
 from smdebug_lite.capture.flight.budget import Budget
+from smdebug_lite.capture.flight.clock import Clock, seconds_by_phase
+from smdebug_lite.capture.flight.incidents import Incidents
 from smdebug_lite.capture.flight.log import FlightLog
-from smdebug_lite.capture.flight.stalls import StallWatch, all_stacks, users_line
-from smdebug_lite.capture.flight.triggers import CoolDown, Slowdown, Spikes
+from smdebug_lite.capture.flight.model_access import Step
 from smdebug_lite.capture.recorder import OpenStep
-from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.clock import EPOCH_OFFSET_NS, now_us, unix_us
 from smdebug_lite.core.records import StepId
+from smdebug_lite.core.values import to_bool, to_float, to_int
 from smdebug_lite.core.vitals import EVALUATION_LAYOUT, STEP_LAYOUT, Incident, Layout, StepVitals
+from smdebug_lite.exceptions import SMDebugValueError
+from smdebug_lite.profiler.inbox import this_thread
+from smdebug_lite.profiler.marks import COMMUNICATION, DATA, INFERENCE, RECORDER
+from smdebug_lite.profiler.session import Profiler
+from smdebug_lite.storage.vitals import row_type
 
-# The job's phase when it is not known to be in a step at all.
-BETWEEN_STEPS = "between steps"
-
-_HISTORY_STEPS = 32
-_LIMITS = {"stall": 10, "out_of_memory": 10}
-_STALL_FACTOR = 20
-_MEMORY_SECONDS = 0.1
-_OUT_OF_MEMORY_TYPES = ("OutOfMemoryError", "ResourceExhaustedError", "MemoryError")
+# Memory is read at least this often, and 32 times in each doubling of a run that is shorter.
+_MEMORY_SECONDS, _MAX_QUIET_STEPS = 0.1, 64
+_MAX_WAITING_STEPS = 1024
 
 
-class Listener(Protocol):
-    """Whoever wants to hear of the job as it goes. It is given to the hook from above."""
+class Listener:
+    """Whoever wants to hear of the job as it goes. For its next step, it calls `changes.note`."""
 
-    wants_vitals: bool
+    wants_vitals = False
 
     def on_vitals(self, vitals: dict[str, float]) -> None:
         """A training step's vitals, with "step". On the training thread, if `wants_vitals`."""
@@ -46,218 +52,169 @@ class Listener(Protocol):
         """An incident has been handed to the writer. On any thread."""
 
     def before_step(self) -> None:
-        """A step is about to begin. On the training thread."""
+        """The first step is about to begin, or one that it has asked for."""
 
     def stop_reason(self) -> str:
         """Why this worker should stop at once; empty if it should not."""
+        return ""
 
     def on_close(self) -> None:
         """The run is written and has ended."""
 
 
-class Flight:
-    """An adapter keeps `phase`, `step` and `batch_shapes` current, for stalls and errors.
+@dataclass
+class FlightOptions:
+    """What `watch` takes beyond a hook's options: see docs/watch.md."""
 
-    `log` is None on a worker that cannot write.
+    overhead_budget: float = 0.01
+    save_data: bool = True
+    upload_batches: bool = False
+    max_capture_bytes: int = 1 << 30
+    stall_seconds: float = 60
+
+    def __post_init__(self) -> None:
+        given, self.overhead_budget = (
+            self.overhead_budget,
+            to_float("overhead_budget", self.overhead_budget),
+        )
+        if self.overhead_budget > 1:
+            raise SMDebugValueError(
+                f"overhead_budget is a share of the job's time: for 1%, write 0.01, not {given!r}."
+            )
+        self.save_data = to_bool("save_data", self.save_data)
+        self.upload_batches = to_bool("upload_batches", self.upload_batches)
+        self.max_capture_bytes = to_int("max_capture_bytes", self.max_capture_bytes)
+        self.stall_seconds = to_float("stall_seconds", self.stall_seconds, positive=True)
+
+
+class Flight:
+    """`log` is None on a worker that cannot write.
+
+    From the global step `next_due` on, the adapter calls `look` as a training step begins.
     """
 
     def __init__(
         self,
+        options: FlightOptions,
         log: FlightLog | None,
-        listener: Listener | None,
-        overhead_budget: float,
-        stall_seconds: float,
+        profiler: Profiler,
+        listener: Listener,
+        open_step: Callable[[], OpenStep | None],
     ) -> None:
-        self.budget = Budget(overhead_budget)
+        self.next_due = self.steps_seen = 0
+        self.turns = 1  # So many optimizers take turns, and each of them is sampled.
         self.has_peers = log is not None and log.attempt.world_size > 1
-        self.is_follower = log is not None and log.is_follower
-        self.phase = BETWEEN_STEPS
-        self.beats = 0  # Grows with each change of phase.
-        self.step = 0
-        self.steps_seen = 0
-        self.batch_shapes: Any = list  # A function that gives them.
-        self.history: deque[tuple[int, StepVitals]] = deque(maxlen=_HISTORY_STEPS)
-        self._log, self._listener = log, listener
-        self._spikes: dict[int, tuple[Spikes, Spikes]] = {}
-        self._slowdown = Slowdown()
-        self._after_spike, self._after_slowdown = CoolDown(), CoolDown()
-        self._counts: Counter[str] = Counter()
-        self._reported_error: int | None = None
-        self._training_thread = threading.get_ident()
-        self._process: psutil.Process | None = None
-        self._memory, self._memory_at = np.nan, -np.inf
-        self._memory_due = 0
-        self._stall_seconds = stall_seconds
-        self._stall_watch = StallWatch(lambda: self.beats, self._stall_limit, self._stalled)
+        self.budget, self.clock = Budget(options.overhead_budget), Clock()
+        self.incidents = Incidents(
+            log, open_step, listener.on_incident, self.clock, options.stall_seconds
+        )
+        self.anomalies = Anomalies(self.incidents, self.budget, bool(log and log.is_follower))
+        self._log, self._profiler, self._listener = log, profiler, listener
+        self._layout, self._thread = STEP_LAYOUT, this_thread.identity
+        self._ended: list[tuple[Any, ...]] = []
+        self._making_rows = threading.Lock()
+        self._memory, self._memory_due = (math.nan, math.nan), 0
+        if log and not listener.wants_vitals:
+            log.before_flush = self.make_rows
 
-    def memory_bytes(self) -> float:
-        """The process's resident memory, as of at most 0.1 s, and a 32nd of the run, ago."""
-        now, step = time.monotonic(), self.steps_seen
-        if now - self._memory_at >= _MEMORY_SECONDS or step >= self._memory_due:
+    def look(self, at: StepId) -> None:
+        """Do what a quiet step leaves undone, and work out the next step that is not one."""
+        seen, self._thread = self.steps_seen, this_thread.identity
+        if len(self._ended) > min(seen // 8, _MAX_WAITING_STEPS):
+            self.make_rows()
+        if seen >= self._memory_due:
+            steps = _MEMORY_SECONDS / (self.incidents.slowdown.usual or math.inf)
+            self._memory_due = seen + 1 + int(min(seen // 32, steps, _MAX_QUIET_STEPS))
+            on_host = math.nan
             with contextlib.suppress(psutil.Error, OSError):  # There may be no /proc of ours.
-                self._process = self._process or psutil.Process()
-                self._memory = self._process.memory_info().rss
-            self._memory_at = now
-            self._memory_due = step + 1 + step // 32  # So that a short, fast run shows a leak.
-        return self._memory
+                on_host = memory.resident_bytes()
+            self._memory = on_host, self.incidents.access.device_memory_bytes()
+        until_probe = self.budget.steps_until_due(at.mode_step, self.turns)
+        self.next_due = at.step + min(until_probe, self._memory_due - seen)
 
-    def add_step(
-        self,
-        at: StepId,
-        time_us: int,
-        vitals: StepVitals,
-        layout: Layout = STEP_LAYOUT,
-        shares_time: bool = False,
-    ) -> None:
-        """Record a training step that has ended.
-
-        `shares_time`: it was timed together with the step before, so its pace is no news.
-        """
+    def end_step(self, step: Step) -> None:
+        """Record a training step, all of whose values are known."""
+        (number, _, mode_step), step.memory = step.at, self._memory
+        # Plain values alone, since another thread may be the one that frees them.
+        values = (
+            *(number, mode_step, step.began, step.probe_seconds, step.share, step.data_seconds),
+            *(step.loss, step.has_loss, step.learning_rate, step.gradient_norm, *self._memory),
+            *(step.optimizer, step.skipped, step.stale_gradients, step.norm_after_clipping),
+        )
+        self._ended.append(
+            ((step.at, step.began, step.marks, self._thread), step.device_times, values)
+        )
         self.steps_seen += 1
-        self._training_thread = threading.get_ident()
-        self.history.append((at.mode_step, vitals))
-        if self._log:
-            self._log.add(layout, (at.step, at.mode_step, time_us, vitals))
-        seconds = vitals.step_seconds - vitals.recorder_seconds
-        # A pause between steps, for a checkpoint or a person, must not buy a burst of probes.
-        waited = vitals.data_seconds
-        self.budget.step_took(seconds - waited if waited > 0 else seconds)
-        slowed = not shares_time and self._slowdown.has_begun(at.mode_step, seconds)
-        if slowed and self._after_slowdown.allows(at.mode_step):
-            self._report_slowdown(seconds)
-        if self._listener and self._listener.wants_vitals:
-            measured = {k: v for k, v in vitals._asdict().items() if v == v or k == "loss"}
-            if not measured.pop("has_loss"):
-                del measured["loss"]
-            if layout.parts > 1:  # Only a reader can add up the ranks' parts.
-                measured.pop("gradient_norm", None)
-            self._listener.on_vitals({"step": at.mode_step, **measured})
+        if step.skipped or self.anomalies.is_troubled:
+            self.anomalies.step_ended(step)
+        if self._listener.wants_vitals:
+            self._tell_vitals()
+
+    def end_unfinished(self, step: Step) -> None:
+        """The job has ended within a step, which the timeline shows as far as it came."""
+        if marks := self.clock.take():
+            self._profiler.add_steps([(step.at, step.began, marks, self._thread)])
+
+    def use_layout(self, layout: Layout) -> None:
+        """Write the coming steps under these columns."""
+        if layout is not self._layout:
+            self.make_rows()
+            self._layout, self.anomalies.norms_are_of_shards = layout, layout.parts > 1
 
     def add_evaluation(self, global_step: int, step: int, loss: float) -> None:
         """Record an evaluation batch's loss. `step` is the latest training step."""
         if self._log:
             self._log.add(EVALUATION_LAYOUT, (global_step, step, now_us(), (loss,)))
 
-    def add_layers(self, layout: Layout, at: StepId, time_us: int, values: np.ndarray) -> None:
+    def add_layers(self, layout: Layout, step: Step, values: np.ndarray) -> None:
         """Record a row of the table of parameters or of activations, by layer and column."""
         if self._log and layout.layers:
-            self._log.add(layout, (at.step, at.mode_step, time_us, values))
+            self._log.add(layout, (step.at.step, step.at.mode_step, unix_us(step.began), values))
             self.budget.stored(4 * values.size)
 
-    def spike(
-        self, step: int, optimizer: int, loss: float, gradient_norm: float, of_shards: bool = False
-    ) -> Incident | None:
-        """Take in a step's loss and norm. Gives an incident, to capture and report, for a spike."""
-        if optimizer not in self._spikes:
-            self._spikes[optimizer] = Spikes(factor=3), Spikes(factor=10)
-        losses, norms = self._spikes[optimizer]
-        in_loss, in_norm = losses.is_spike(loss), norms.is_spike(gradient_norm)
-        if not (in_loss or in_norm) or not self._after_spike.allows(step):
+    def make_rows(self) -> np.ndarray | None:
+        """Hand on the steps that have ended, and give their rows. For any thread."""
+        # The wait ends, since a signal's handler may call this within the very same call.
+        if not self._ended or not self._making_rows.acquire(timeout=1):
             return None
-        what, value, usual = (
-            ("loss", loss, losses.level)
-            if in_loss
-            else ("gradient norm", gradient_norm, norms.level)
-        )
-        whose = " of this rank's shards" * (of_shards and not in_loss)
-        message = f"The {what}{whose} jumped to {value:.4g}, from about {usual:.4g}."
-        return Incident(
-            "spike", step, message, where=what, evidence={"value": value, "usual": usual}
-        )
+        try:
+            return self._make_rows(self._ended[:]) if self._ended else None
+        finally:
+            self._making_rows.release()
 
-    def spike_limits(self, step: int, optimizer: int) -> tuple[float, float]:
-        """The loss and the gradient norm up to which `spike` would give nothing at present."""
-        if optimizer not in self._spikes or self._after_spike.is_on(step):
-            return np.inf, np.inf
-        losses, norms = self._spikes[optimizer]
-        return losses.limit(), norms.limit()
-
-    def report(
-        self,
-        incident: Incident,
-        step: OpenStep | None = None,
-        *groups: tuple[Mapping[str, Any], bool],
-        text: str | None = None,
-    ) -> None:
-        """Write an incident with `text` beside it, and `FlightLog.capture` tensors into `step`."""
+    def _make_rows(self, ended: list[tuple[Any, ...]]) -> np.ndarray:
+        timed, device_times, values = zip(*ended, strict=True)
+        table = np.array(values, float)
+        numbers, steps, began, probing, share, waited = table.T[:6]
+        total, parts = seconds_by_phase([step[2] for step in timed], device_times, probing)
+        total, parts = total / share, parts / share[:, None]
+        # Where the batch is fetched within a compiled step, the wait is a part of that.
+        within = total - parts[:, DATA] - parts[:, INFERENCE:COMMUNICATION].sum(1)
+        parts[:, DATA] = np.where(waited < 0, parts[:, DATA], np.minimum(waited, within))
+        columns = table[:, 6:10], total, parts[:, :-1], table[:, 10:15], parts[:, -1], table[:, 15]
+        rows = np.empty(len(ended), row_type(self._layout))
+        rows["global_step"], rows["step"] = numbers, steps
+        rows["time_us"] = began * 1e6 + EPOCH_OFFSET_NS / 1000
+        with np.errstate(over="ignore"):
+            rows["values"] = np.column_stack(columns)
         if self._log:
-            if step:
-                self._log.capture(step, incident, *groups)
-            self._log.report(incident, text)
-        if self._listener:
-            self._listener.on_incident(incident)
+            self._log.add(self._layout, rows)
+        del self._ended[: len(ended)]  # Only now, since Ctrl-C may land in what came before.
+        is_first = np.append(True, began[1:] != began[:-1])  # Of the steps of one call.
+        self._profiler.add_steps([*itertools.compress(timed, is_first.tolist())])
+        own = total - parts[:, RECORDER]
+        # A pause between steps, for a checkpoint or a person, must not buy a burst of probes.
+        self.budget.steps_took(len(ended), float((own - np.fmax(parts[:, DATA], 0)).sum()))
+        self.incidents.steps_took(steps[is_first], own[is_first])
+        return rows
 
-    def note_error(self, error: BaseException | None, fatal: bool = False) -> None:
-        """Report running out of memory; and, if it is `fatal`, any other exception.
-
-        An exception's own text may hold the user's data, so only its type and place are kept.
-        """
-        if not isinstance(error, Exception) or id(error) == self._reported_error:
-            return
-        kind = type(error).__name__
-        memory = kind in _OUT_OF_MEMORY_TYPES or "can't allocate memory" in str(error)[:500]
-        if not (memory or fatal):
-            return
-        self._reported_error = id(error)
-        phase = "other" if self.phase == BETWEEN_STEPS else self.phase
-        evidence: dict[str, Any] = {
-            "error": kind,
-            "fatal": fatal,
-            "batch_shapes": self.batch_shapes(),
-        }
-        message = f"The job raised {kind}."
-        if memory:
-            shapes = ", ".join(str(tuple(shape)) for shape in evidence["batch_shapes"][:3])
-            message = f"Memory ran out in the {phase} phase"
-            message += f", on a batch of shape {shapes}." if shapes else "."
-            for column in ("memory_bytes", "device_memory_bytes"):
-                history = {step: getattr(vitals, column) for step, vitals in self.history}
-                evidence[column] = {step: int(n) for step, n in history.items() if n == n}
-        where = users_line(traceback.extract_tb(error.__traceback__))
-        name = "out_of_memory" if memory else "crash"
-        if fatal or self._within_limit(name):
-            self.report(Incident(name, self.step, message, phase, where, evidence))
-
-    def note_current_error(self) -> None:
-        """`note_error` for the exception that is being handled, if any."""
-        self.note_error(sys.exc_info()[1])
-
-    def close(self) -> None:
-        """End the thread that watches for stalls."""
-        self._stall_watch.close()
-
-    def _within_limit(self, kind: str) -> bool:
-        # A script that searches for its largest batch, say, runs out of memory again and again.
-        self._counts[kind] += 1
-        return self._counts[kind] <= _LIMITS[kind]
-
-    def _report_slowdown(self, seconds: float) -> None:
-        usual = self._slowdown.usual
-        evidence = {"seconds": seconds, "usual_seconds": usual}
-        message = f"Steps slowed from {usual * 1e3:.3g} ms to {seconds * 1e3:.3g} ms."
-        self.report(Incident("slowdown", self._slowdown.first_step, message, evidence=evidence))
-
-    def _stall_limit(self) -> float:
-        # Until steps have been timed, one may be compiling, or simply be long.
-        factor = 1 if self.steps_seen > 2 else 10
-        return max(factor * self._stall_seconds, _STALL_FACTOR * self._slowdown.usual)
-
-    def _stalled(self, seconds: float) -> None:
-        resting = self.phase == BETWEEN_STEPS
-        idle = resting and (
-            not self.steps_seen or hasattr(sys, "ps1") or "ipykernel" in sys.modules
-        )
-        frame = sys._current_frames().get(self._training_thread)
-        if idle or frame is None or not self._log or not self._within_limit("stall"):
-            return
-        where = users_line(traceback.extract_stack(frame))
-        place = "between two steps" if resting else f"in the {self.phase} phase"
-        incident = Incident(
-            "stall",
-            self.step,
-            f"The job has not moved for {seconds:.3g} s, {place}.",
-            "other" if resting else self.phase,
-            where,
-            {"seconds": seconds, "between_steps": resting, "pid": os.getpid()},
-        )
-        self.report(incident, text=all_stacks())
+    def _tell_vitals(self) -> None:
+        rows = self.make_rows()
+        for _, step, _, values in () if rows is None else rows.tolist():
+            named = zip(StepVitals._fields, values.tolist(), strict=True)
+            measured = {name: value for name, value in named if value == value or name == "loss"}
+            if not measured.pop("has_loss"):
+                del measured["loss"]
+            if self._layout.parts > 1:  # Only a reader can add up the ranks' parts.
+                measured.pop("gradient_norm", None)
+            self._listener.on_vitals({"step": step, **measured})

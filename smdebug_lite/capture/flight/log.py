@@ -5,10 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from smdebug_lite.capture.flight import memory
+from smdebug_lite.capture.flight.model_access import Group
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CAPTURES
@@ -44,19 +47,22 @@ class FlightLog:
         self._curves = None
         if tensorboard_dir and self.attempt.worker == "worker_0":
             self._curves = VitalsCurves(os.path.join(tensorboard_dir, "vitals"))
-        self._rows: deque[tuple[Layout, Row]] = deque()
+        self._rows: deque[tuple[Layout, Row | np.ndarray]] = deque()
+        self._rows_in = self._rows_out = 0
+        self.before_flush: Callable[[], object] = lambda: None
         self._numbers = itertools.count()
         recorder.writer.also_flush.append(self._flush)
         recorder.writer.segments["rows of vitals"] = self._writer.segments
 
-    def add(self, layout: Layout, row: Row) -> None:
-        """Queue a row, which is written within a second."""
-        if len(self._rows) < (_MAX_ROWS_FOR_LAYERS if layout.layers else _MAX_ROWS):
-            self._rows.append((layout, row))
+    def add(self, layout: Layout, rows: Row | np.ndarray) -> None:
+        """Queue a row, or packed rows, to be written within a second."""
+        count = 1 if isinstance(rows, tuple) else len(rows)
+        if self._rows_in - self._rows_out < (_MAX_ROWS_FOR_LAYERS if layout.layers else _MAX_ROWS):
+            self._rows_in += count
+            self._rows.append((layout, rows))
         else:
-            self._recorder.faults.report(
-                "rows of vitals dropped", "The disk is too slow for vitals"
-            )
+            message = "The disk is too slow for vitals"
+            self._recorder.faults.report("rows of vitals dropped", message, count=count)
 
     def report(self, incident: Incident, text: str | None = None) -> None:
         """Write an incident now, and `text` beside it. For any thread."""
@@ -69,16 +75,11 @@ class FlightLog:
         self._recorder.later(self._flush)  # So that a reader finds the steps that led up to it.
         self._recorder.later(write_incident, self.store, attempt.number, number, incident)
 
-    def capture(
-        self,
-        step: OpenStep,
-        incident: Incident,
-        *groups: tuple[Mapping[str, Any], bool],
-    ) -> None:
+    def capture(self, step: OpenStep, incident: Incident, *groups: Group) -> None:
         """Save tensors as `capture/<name>`, and note them in `incident`.
 
-        Each group is saved whole or skipped, in order. Its flag says that it is the user's data,
-        of which only shapes and statistics are kept unless `save_data` is on.
+        Each group is saved whole or skipped, in order. Of the user's data, only shapes and
+        statistics are kept unless `save_data` is on.
         """
         room = memory.CAPTURE_PART * memory.host_allowance()  # The copies wait for the writer.
         reserved = 0 if incident.kind == "non_finite" else self._reserved_bytes
@@ -104,14 +105,16 @@ class FlightLog:
                     incident.batch_saved |= raw and is_data
 
     def _flush(self) -> None:
-        by_layout = defaultdict(list)
-        count = len(self._rows)
-        for _ in range(count):
-            layout, row = self._rows.popleft()
-            by_layout[layout].append(row)
-        if not count:
+        self.before_flush()
+        by_layout: defaultdict[Layout, list[Any]] = defaultdict(list)
+        for _ in range(len(self._rows)):
+            layout, rows = self._rows.popleft()
+            by_layout[layout].append(rows)
+        if not by_layout:
             return
         blocks = {layout: pack(layout, rows) for layout, rows in by_layout.items()}
+        count = sum(map(len, blocks.values()))
+        self._rows_out += count
         try:
             self._writer.write(blocks)
         except OSError as error:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
 import sys
+from functools import cache
 from typing import Any
 
 import psutil
@@ -31,7 +33,10 @@ def host_allowance() -> int:
 
 def resident_bytes() -> int:
     """What this process holds now."""
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
+
+
+_process = cache(psutil.Process)
 
 
 def peak_resident_bytes() -> int:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+
+import numpy as np
 
 _WARM_UP = 20
 _FIRST_COOL_DOWN = 100
 _SLOW_STEPS = 5
+_SETTLED, _WEIGHT = 60, 0.05
 
 
 class CoolDown:
@@ -68,17 +72,28 @@ class Slowdown:
 
     def __init__(self) -> None:
         self.usual = 0.0
-        self.first_step = 0  # Of the latest slow ones.
-        self._seen = self._slow = 0
+        self.seen = 0
+        self._slow = self._first_step = 0
 
-    def has_begun(self, step: int, seconds: float) -> bool:
-        """Take in the next step's time."""
-        self._seen += 1
-        slow = self._seen > _WARM_UP and seconds > self.usual + 0.01 and seconds > 3 * self.usual
-        self._slow = self._slow + 1 if slow else 0
-        if self._slow == 1:
-            self.first_step = step
-        if not slow or self._slow > _SLOW_STEPS:  # A lasting pace becomes the usual one.
-            weight = 0.05 if self._seen > 60 else min(1.0, 3 / self._seen)
-            self.usual += weight * (seconds - self.usual)
-        return self._slow == _SLOW_STEPS
+    def beginnings(
+        self, steps: np.ndarray, times: np.ndarray
+    ) -> Iterator[tuple[int, float, float]]:
+        """Take in the next steps. Gives the first step of each slowdown, its pace and the usual."""
+        if self.seen > _SETTLED and not self._slow and len(times) and times.max() <= self._limit():
+            self.seen += len(times)
+            self.usual += (1 - (1 - _WEIGHT) ** len(times)) * (times.mean().item() - self.usual)
+            return
+        for step, seconds in zip(steps.tolist(), times.tolist(), strict=True):
+            self.seen += 1
+            slow = self.seen > _WARM_UP and seconds > self._limit()
+            self._slow = self._slow + 1 if slow else 0
+            if self._slow == 1:
+                self._first_step = int(step)
+            if not slow or self._slow > _SLOW_STEPS:  # A lasting pace becomes the usual one.
+                weight = _WEIGHT if self.seen > _SETTLED else min(1.0, 3 / self.seen)
+                self.usual += weight * (seconds - self.usual)
+            if self._slow == _SLOW_STEPS:
+                yield self._first_step, seconds, self.usual
+
+    def _limit(self) -> float:
+        return max(self.usual + 0.01, 3 * self.usual)

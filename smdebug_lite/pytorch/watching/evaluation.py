@@ -61,6 +61,8 @@ class LossListener:
             self.listening, self._function = False, None
             sys.setprofile(None)
 
+    remove = stop
+
     def _hear(self, frame: FrameType, event: str, value: Any) -> None:
         self._events += 1
         code, loss = frame.f_code, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,9 +24,13 @@ _ABSENT = nn.Parameter(requires_grad=False)
 class Holder:
     """An optimizer: the places of the watched parameters that it holds."""
 
+    optimizer: Callable[[], Optimizer | None]
     places: frozenset[int]
     groups: int
     number: int | None = None  # Given at its first update.
+
+
+NO_HOLDER = Holder(type(None), frozenset(), -1)
 
 
 class Inventory:
@@ -37,47 +42,36 @@ class Inventory:
         self.layout = Layout(PARAMETERS, ParameterVitals._fields)
         self._models = models
         self._version = -1
-        self._homes: list[Home] = []
+        self.homes: list[Home] = []
         self._holders: weakref.WeakKeyDictionary[Optimizer, Holder] = weakref.WeakKeyDictionary()
         self._searched = False
         self._numbered = 0
 
     def parameter(self, place: int) -> Tensor:
         """The parameter at a place in `layout`; an empty one if it is gone."""
-        parameter = self._homes[place].parameter()
+        parameter = self.homes[place].parameter()
         return _ABSENT if parameter is None else parameter
 
     def parameters(self) -> list[Tensor]:
         """All of them, in the order of `layout`."""
-        return [_ABSENT if p is None else p for p in map(Home.parameter, self._homes)]
+        return [_ABSENT if p is None else p for p in map(Home.parameter, self.homes)]
 
     def in_graph(self, place: int) -> Tensor:
         """The parameter as autograd knows it."""
-        fsdp = self._homes[place].fsdp
+        fsdp = self.homes[place].fsdp
         parameter = self.parameter(place) if fsdp is None else sharding.gathered(fsdp())
         return _ABSENT if parameter is None else parameter
 
-    def gradient(self, place: int) -> Tensor | None:
-        """This rank's elements of a parameter's gradient, as far as it is accumulated."""
-        home = self._homes[place]
-        parameter = home.parameter()
-        gradient = None if parameter is None else parameter.grad
-        if gradient is None and home.fsdp is not None:
-            gradient = sharding.unreduced_gradient(home.fsdp())
-        if gradient is None or type(gradient) is Tensor:
-            return gradient
-        return sharding.if_local(gradient)
-
     def accelerators(self) -> list[torch.device]:
         """The devices other than the CPU that the parameters lie on, the first one's first."""
-        stride = len(self._homes) // _DEVICES_SAMPLED + 1
-        places = [*range(len(self._homes))[::stride], *range(len(self._homes))[-1:]]
+        stride = len(self.homes) // _DEVICES_SAMPLED + 1
+        places = [*range(len(self.homes))[::stride], *range(len(self.homes))[-1:]]
         found = dict.fromkeys(self.parameter(place).device for place in places)
         return [where for where in found if where.type not in ("cpu", "meta")]
 
     def exchanges_activations(self) -> bool:
         """Whether the forward pass is known to take in values that other ranks have computed."""
-        spread = map(sharding.is_distributed, map(self.in_graph, range(len(self._homes))))
+        spread = map(sharding.is_distributed, map(self.in_graph, range(len(self.homes))))
         return any(spread) or "SyncBatchNorm" in self.layout.kinds
 
     def update(self) -> bool:
@@ -85,7 +79,7 @@ class Inventory:
         if self._version == self._models.version:
             return False
         found = list(parameters_in(self._models.walk()))
-        self._homes = [home for _, home, _ in found]
+        self.homes = [home for _, home, _ in found]
         several = len({part.label for part, _, _ in found}) > 1
         names = (f"{p.name}." * bool(p.plain_path or several) + h.attribute for p, h, _ in found)
         parameters = [parameter for *_, parameter in found]
@@ -117,7 +111,9 @@ class Inventory:
             held = set(map(id, parameters_of(optimizer)))
             places = frozenset(n for n, p in enumerate(self.parameters()) if id(p) in held)
             number = known.number if known else None
-            known = self._holders[optimizer] = Holder(places, groups, number)
+            known = self._holders[optimizer] = Holder(
+                weakref.ref(optimizer), places, groups, number
+            )
         return known
 
     def number(self, holder: Holder) -> int:

@@ -8,26 +8,30 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Sequence
 from enum import Enum
+from functools import cached_property
 from inspect import CO_OPTIMIZED
 from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree
 
 from smdebug_lite.pytorch import device, sharding
 from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.internals import is_any_autocast_on
+from smdebug_lite.pytorch.watching.entries import Entry
 
 _MAX_CALLS = 64
 _CONSTANTS = (int, float, complex, str, bytes, type(None), Enum, slice, np.generic)
 _PLAIN = (Tensor, np.ndarray, torch.dtype, torch.device, torch.Size, *_CONSTANTS)
-_FLAT = frozenset((Tensor, bool, int, float, type(None)))
+_NUMBERS = frozenset((bool, int, float, type(None)))
 _LEAF_BYTES = 64
 _TENSOR = object()
+_host_random_state = torch.default_generator.get_state
 
 _LIBRARIES = ("torch", "smdebug_lite")
 _FRAMES_SEARCHED = 3
@@ -42,6 +46,7 @@ class HeldTensors:
             strong.append(tensor.detach() if tensor.requires_grad else tensor)
             self.nbytes += tensor.numel() * tensor.itemsize
         self._strong: list[Tensor] | None = strong
+        self.shapes = [tensor.shape for tensor in tensors if not tensor.is_nested]
 
     def loosen(self) -> None:
         """Leave it to the job how long they live."""
@@ -66,43 +71,62 @@ class HeldTensors:
 
 
 class KeptCall:
-    """A call with what it takes to repeat it. `refusal` says why its arguments forbid that."""
+    """A call with what it takes to repeat it. `refusal` says why its arguments forbid that.
+
+    One that `is_light` holds a few plain tensors of `light_bytes` at most, and is taken apart only
+    when something is asked of it.
+    """
+
+    refusal, is_light = "", True
+    autocast: tuple[str, torch.dtype] | None = None
+    device_random_state: device.RandomState = []  # noqa: RUF012
 
     def __init__(
         self,
-        name: str,
-        module: weakref.ref[nn.Module],
+        entry: Entry,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         devices: list[torch.device],
+        light_bytes: int,
     ) -> None:
-        self.name, self.module, self.refusal = name, module, ""
-        self._leaves, self._names = [*args, *kwargs.values()], list(kwargs)
-        self._spec: Any = None
-        self._other_bytes = 0
-        is_flat = _FLAT.issuperset(map(type, self._leaves))
-        tensors = [] if is_flat else self._take_apart(args, kwargs)
-        for place, leaf in enumerate(self._leaves):
-            if isinstance(leaf, Tensor):
-                tensors.append(leaf)
-                self._leaves[place] = _TENSOR
-        self.inputs = HeldTensors(tensors)
-        self.shapes: list[torch.Size] = []
-        self._versions: list[int] = []
-        for tensor in tensors:
-            self.shapes += [] if tensor.is_nested else [tensor.shape]
-            self._versions.append(_version(tensor))
-        self.random_state = torch.default_generator.get_state()
-        self.device_random_state = device.random_state(devices) if devices else []
-        if len(self.device_random_state) < len(devices):
-            self.refusal = "its device's random state could not be put back"
-        self.autocast: tuple[str, torch.dtype] | None = None
+        self.entry, self._given, self.random_state = entry, (args, kwargs), _host_random_state()
+        versions = self._versions = []
+        try:
+            for leaf in (*args, *kwargs.values()) if kwargs else args:
+                if type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.requires_grad:
+                    versions.append(leaf._version)
+                    storage = leaf.untyped_storage()
+                    light_bytes -= storage.nbytes() if storage.resizable() else light_bytes + 1
+                elif type(leaf) not in _NUMBERS:
+                    light_bytes = -1
+        except RuntimeError:  # It was made in inference mode, or has no storage.
+            light_bytes = -1
+        if light_bytes < 0:
+            self.is_light, self._versions = False, list(map(_version, self.tensors()))
         if is_any_autocast_on():
             kind = devices[0].type if devices else "cpu"
             if torch.is_autocast_enabled(kind):
                 self.autocast = kind, torch.get_autocast_dtype(kind)
         if devices or "cpu" in device.drivers:
             device.keep_from_children(self)
+            self.device_random_state = device.random_state(devices)
+            if len(self.device_random_state) < len(devices):
+                self.refusal = "its device's random state could not be put back"
+
+    @cached_property
+    def inputs(self) -> HeldTensors:
+        """The tensors among its arguments."""
+        (args, kwargs), self._given = self._given, ((), {})
+        self._leaves, self._names = [*args, *kwargs.values()], list(kwargs)
+        self._spec: Any = None
+        self._other_bytes = 0
+        is_flat = all(type(leaf) is Tensor or type(leaf) in _NUMBERS for leaf in self._leaves)
+        tensors = [] if is_flat else self._take_apart(args, kwargs)
+        for place, leaf in enumerate(self._leaves):
+            if isinstance(leaf, Tensor):
+                tensors.append(leaf)
+                self._leaves[place] = _TENSOR
+        return HeldTensors(tensors)
 
     @property
     def nbytes(self) -> int:
@@ -152,49 +176,40 @@ class KeptCall:
         return []
 
 
-class KeptCalls:
-    """A step's latest calls."""
+def with_call(calls: Sequence[KeptCall], call: KeptCall, room: int) -> list[KeptCall]:
+    """A step's calls and one that is about to run. The latest get `room` bytes between them."""
+    latest = [*calls, call][-_MAX_CALLS:]
+    for kept in reversed(latest):
+        if (nbytes := kept.nbytes) > room:
+            kept.loosen()
+        else:
+            room -= nbytes
+    return latest
 
-    def __init__(self) -> None:
-        self.calls: list[KeptCall] = []
 
-    def add(self, call: KeptCall, room: int) -> None:
-        """Keep a call that is about to run. The latest ones get `room` bytes between them."""
-        self.calls.append(call)
-        del self.calls[:-_MAX_CALLS]
-        for kept in reversed(self.calls):
-            if (nbytes := kept.nbytes) > room:
-                kept.loosen()
-            else:
-                room -= nbytes
+def shrink(calls: Sequence[KeptCall], room: float) -> None:
+    """The step is over, and the script is about to make its next batch."""
+    for call in reversed(calls):
+        room -= max(call.nbytes, call.inputs.pinned_down_bytes())
+        if room < 0:
+            call.loosen()
 
-    def shrink(self, room: float) -> None:
-        """The step is over, and the script is about to make its next batch."""
-        for call in reversed(self.calls):
-            room -= max(call.nbytes, call.inputs.pinned_down_bytes())
-            if room < 0:
-                call.loosen()
 
-    def shapes(self) -> list[list[int]]:
-        """Those of the latest call's inputs."""
-        return list(map(list, self.calls[-1].shapes)) if self.calls else []
+def batch_of(calls: Sequence[KeptCall], with_locals: bool = True) -> dict[str, Tensor]:
+    """The calls' inputs, and the script's other tensors of the same length.
 
-    def batch(self, call: KeptCall | None = None, with_locals: bool = True) -> dict[str, Tensor]:
-        """The inputs of one call or of all, and the script's other tensors of the same length.
-
-        Labels never pass through the model, so they are looked for among the variables of the
-        functions that are running.
-        """
-        tensors = [t for c in ([call] if call else self.calls) for t in c.inputs.get()]
-        own = (None if tensor is None else sharding.if_local(tensor) for tensor in tensors)
-        batch = {f"batch/input_{n}": tensor for n, tensor in enumerate(own) if tensor is not None}
-        if with_locals and self.shapes() and call in (None, self.calls[-1]):
-            rows = self.calls[-1].shapes[0][:1]
-            for name, tensor in _variables(sys._getframe()):
-                alike = rows and tensor.shape[:1] == rows
-                if alike and not any(tensor is known for known in batch.values()):
-                    batch.setdefault(f"batch/{name}", tensor)
-        return batch
+    Labels never pass through the model, so they are looked for among the variables of the functions
+    that are running.
+    """
+    tensors = [tensor for call in calls for tensor in call.inputs.get()]
+    own = (None if tensor is None else sharding.if_local(tensor) for tensor in tensors)
+    batch = {f"batch/input_{n}": tensor for n, tensor in enumerate(own) if tensor is not None}
+    if with_locals and calls and (shapes := calls[-1].inputs.shapes):
+        for name, tensor in _variables(sys._getframe()):
+            alike = shapes[0][:1] and tensor.shape[:1] == shapes[0][:1]
+            if alike and not any(tensor is known for known in batch.values()):
+                batch.setdefault(f"batch/{name}", tensor)
+    return batch
 
 
 def _version(tensor: Tensor) -> int:

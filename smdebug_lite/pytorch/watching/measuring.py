@@ -1,10 +1,9 @@
-"""Filling each training step's record, within the budget, and writing it once it is whole."""
+"""The probes of a step that is due, within the budget; and writing steps whose values come late."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -15,28 +14,20 @@ from torch.optim import Optimizer
 from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.budget import ACTIVATIONS, GRADIENTS, PARAMETERS
 from smdebug_lite.capture.flight.flight import Flight
-from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.records import StepId
-from smdebug_lite.core.vitals import StepVitals
 from smdebug_lite.pytorch import device, sharding
-from smdebug_lite.pytorch.device import Late, Stopwatch
-from smdebug_lite.pytorch.internals import backward_id
-from smdebug_lite.pytorch.models import Models
+from smdebug_lite.pytorch.device import Stopwatch
+from smdebug_lite.pytorch.models import Home, Models
 from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
-from smdebug_lite.pytorch.watching.anomalies import Anomalies
-from smdebug_lite.pytorch.watching.clock import PhaseClock
+from smdebug_lite.pytorch.watching.clock import DeviceTimer
 from smdebug_lite.pytorch.watching.inventory import Holder, Inventory
-from smdebug_lite.pytorch.watching.kept import KeptCall
-from smdebug_lite.pytorch.watching.own_gradient import OwnGradient
 from smdebug_lite.pytorch.watching.probes import GradientNorms, UpdateProbe, is_measurable
 from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
-from smdebug_lite.pytorch.watching.record import StepRecord
+from smdebug_lite.pytorch.watching.record import TorchStep
 
+MAX_TURNS = 4
 _MAX_LATE_STEPS = 64
 _MAX_LATE_EVALUATIONS = 1000
-_MAX_LOSSES = 1024
-_MAX_TURNS = 4
 # At the end, for a device to come to the last readings. Behind a hung collective it never does.
 _CLOSING_SECONDS = 1.5
 # Rough costs for each parameter, by which a probe's first run is held back in a huge model.
@@ -45,228 +36,162 @@ _ELEMENT_SECONDS = 5e-10  # On a CPU.
 
 
 class Measuring:
-    """The watcher calls it as the job's events come, within the clock's pauses."""
+    """The adapter reads `witnesses` and the rooms on each step, and calls the rest."""
 
-    def __init__(
-        self,
-        flight: Flight,
-        clock: PhaseClock,
-        models: Models,
-        open_step: Callable[[], OpenStep | None],
-        faults: Faults,
-    ) -> None:
-        self.record: StepRecord | None = None
-        self.probing = False  # Activations are being taken.
+    def __init__(self, flight: Flight, models: Models, faults: Faults) -> None:
         self.inventory = Inventory(models, fingerprints=flight.has_peers)
-        self._flight, self._budget, self._clock, self._models = flight, flight.budget, clock, models
-        self._reader = Reader()
-        self._activations = ActivationProbe(models, self._reader, faults)
-        self.anomalies = Anomalies(
-            flight, clock, models, self.inventory, self._activations, open_step
-        )
-        self._own: OwnGradient | None = None
-        if flight.has_peers:
-            self._own = OwnGradient(self.inventory, self._reader, self._on_own_sum, faults)
-        self._late: deque[StepRecord] = deque()
+        self.reader, self.timer = Reader(flight.incidents), DeviceTimer(flight.clock)
+        self.activations = ActivationProbe(models, self.reader, faults)
+        self.probing = False  # Activations are being taken.
+        self.accelerators: list[torch.device] = []
+        # For each optimizer, a small parameter that gets gradients.
+        self.witnesses: dict[int, Home] = {}
+        self.batch_room = self.earlier_batch_room = self._sample_room = 0
+        self._flight, self._budget, self._models = flight, flight.budget, models
+        self._late: deque[TorchStep] = deque()
         self._evaluations: deque[tuple[int, int, Any]] = deque()
         self._timed: deque[tuple[str, Stopwatch]] = deque()
         self._probing = self._updating = Stopwatch(None)
         self._hooking_seconds = 0.0
-        self._accelerators: list[torch.device] = []
-        self._allowance = self._look_again_at = 0
-        self._passes_expected = 1
-        self._examined = False  # The anomalies have seen all that the latest pass gave.
-        self._scale: Tensor | None = None
-        # For each optimizer, the place of a small parameter that gets gradients.
-        self._witnesses: dict[int, int] = {}
-        self._turns = 1
+        self._look_again_at = 0
 
-    def begin(self, at: StepId, time_us: int, see_activations: bool) -> StepRecord:
-        """A training step begins."""
-        step = self._reader.step = self._flight.step = at.mode_step
-        start = perf_counter()
-        if self._budget.due(PARAMETERS, step):
+    def begin(self, step: TorchStep, see_activations: bool) -> None:
+        """A step that is due begins."""
+        start, flight = perf_counter(), self._flight
+        if self._is_due(PARAMETERS, step):
             self._models.look_for_changes()
-        if changed := self.inventory.update():
-            self._witnesses.clear()
-            self._guess_costs()
+        if self.take_in_changes():
             self._budget.charge(perf_counter() - start)
-        if changed or self._flight.steps_seen >= self._look_again_at:
+        if flight.steps_seen >= self._look_again_at:
             self._look_at_devices()
-        record = self.record = StepRecord(at, time_us, self.inventory.layout)
-        self._flight.batch_shapes = record.kept.shapes
-        if see_activations and self._budget.due(ACTIVATIONS, step, self._turns):
-            self._probing = Stopwatch(self._clock.device)
+        flight.look(step.at)
+        step.due = True
+        if see_activations and self._is_due(ACTIVATIONS, step):
+            self._probing = Stopwatch(self.timer.device)
             with self._probing:
-                self._activations.begin(self._probing)
+                self.activations.begin(self._probing)
             self.probing, self._hooking_seconds = True, self._probing.host_seconds
-        return record
 
-    def keep_call(self, record: StepRecord, name: str, module: Any, args: Any, kwargs: Any) -> None:
-        """A model is about to run. `module` is a weak reference to it."""
-        call = KeptCall(name, module, args, kwargs, self._accelerators)
-        record.kept.add(call, int(memory.BATCH_PART * self._allowance))
+    def take_in_changes(self) -> bool:
+        """Follow the models, and say whether they have changed."""
+        if changed := self.inventory.update():
+            self.witnesses.clear()
+            self._guess_costs()
+            self._flight.use_layout(self.inventory.step_layout)
+            self._look_again_at = 0
+        return changed
 
-    def stop_probing(self) -> None:
+    def stop_probing(self, step: TorchStep | None) -> None:
         """The step's first call has returned. Call it while `probing`."""
-        if self.record:
-            self._clock.charge_recorder(self._probing.host_seconds - self._hooking_seconds)
+        if step:
+            step.probe_seconds = self._probing.host_seconds - self._hooking_seconds
             with self._probing:
-                self.record.activations = self._activations.end()
+                step.activations = self.activations.end()
             self._spent(ACTIVATIONS, self._probing)
-            self.probing = False
+        self.probing = False
 
-    def backward_begins(
-        self, record: StepRecord, loss: Tensor | None, scale: Tensor | None, afresh: bool
-    ) -> None:
-        """`loss` is unscaled. `afresh`: the earlier passes were for some other model's update."""
-        if self.probing:
-            self.stop_probing()
-        left = {}
-        for number, place in self._witnesses.items():
-            if (gradient := self.inventory.gradient(place)) is not None:
-                left[number] = gradient
-        # Gradients that are cleared within a step went unused, and their loss with them.
-        if afresh or (record.passes and self._witnesses and not left):
-            record.losses, record.passes, record.examined, record.stale = [], 0, False, {}
-        if left and not record.passes:
-            record.stale = {number: self._reader.read(g.any()) for number, g in left.items()}
-        record.passes += 1
-        record.scaled, self._scale, record.norms = scale is not None, scale, None
-        self._examined = False
-        if loss is not None and type(loss) is not Tensor:
-            loss = sharding.if_local(loss.detach())
-        if loss is not None and len(record.losses) < _MAX_LOSSES:
-            record.losses.append(self._reader.number(loss))
-        if self._own:
-            self._own.backward_begins()
+    def wants_gradients(self, step: TorchStep) -> bool:
+        """Whether their norms are due on this step."""
+        return self._is_due(GRADIENTS, step)
 
-    def expect_no_more_passes(self) -> None:
-        """The running backward pass is its step's last, though the step before had more."""
-        self._passes_expected = 1
+    def measure_gradients(self, step: TorchStep, scale: Any) -> None:
+        """`scale` is the loss scale that they still carry, or None."""
+        stopwatch = Stopwatch(self.timer.device)
+        with stopwatch:
+            parameters, parts = self.inventory.parameters(), self.inventory.layout.parts
+            step.norms = GradientNorms.measure(parameters, scale, self.reader, parts)
+        self._spent(GRADIENTS, stopwatch)
 
-    def backward_ended(self, record: StepRecord) -> None:
-        """Look at the gradients before the script clips them, which spreads a NaN to all."""
-        step, losses = record.at.mode_step, record.losses
-        now = self._clock.device is None and (not losses or type(losses[-1]) is not Late)
-        if record.passes >= self._passes_expected and self._budget.due(
-            GRADIENTS, step, self._turns
-        ):
-            self._measure_gradients(record, self._scale)
-        elif now and not record.scaled:
-            # A NaN flows back to the first layer, so one small gradient there shows most of them.
-            for place in self._witnesses.values():
-                if (gradient := self.inventory.gradient(place)) is not None:
-                    total = gradient.sum().item()
-                    record.looked_finite = total - total == 0
-                    if not record.looked_finite:
-                        self._measure_gradients(record, None)
-                        break
-        if now and not record.scaled:
-            self._examined = True
-            self.anomalies.examine(record)
-
-    def update_begins(
-        self, record: StepRecord, optimizer: Optimizer, holder: Holder, skipped: bool
-    ) -> None:
-        """An optimizer has its gradients. Several may share a step."""
-        first, step = record.optimizer is None, record.at.mode_step
-        record.places = record.places | holder.places if record.places else holder.places
-        if not first:
-            return
-        if self.probing:
-            self.stop_probing()
-        number = record.optimizer = self.inventory.number(holder)
-        if number >= self._turns:
-            self._turns = min(_MAX_TURNS, number + 1)
-        self._passes_expected = record.passes
-        record.learning_rate = self._learning_rate(optimizer.param_groups)
-        found_inf = getattr(optimizer, "found_inf", None)
-        record.skipped = self._reader.read(found_inf.any()) if found_inf is not None else skipped
-        if backward_id() != -1:  # Updates within backward: the gradients are never all there.
-            return
-        sampled = self._budget.due(PARAMETERS, step, self._turns)
-        if record.norms is None and (sampled or self._budget.due(GRADIENTS, step, self._turns)):
-            self._measure_gradients(record, getattr(optimizer, "grad_scale", None))
-            record.norms_are_clipped, self._examined = True, False
-        if number not in self._witnesses and number < _MAX_TURNS:
-            self._choose_witness(number, holder)
-        if not self._examined:
-            self.anomalies.examine(record)
-        self.anomalies.look_for_spike(record, before_update=True)
+    def measure_before_update(self, step: TorchStep, optimizer: Optimizer) -> None:
+        """On a step that is due."""
+        sampled = self._is_due(PARAMETERS, step)
+        if step.norms is None and (sampled or self.wants_gradients(step)):
+            self.measure_gradients(step, getattr(optimizer, "grad_scale", None))
+            step.norm_after_clipping = True
         if sampled:
-            self._updating, inventory = Stopwatch(self._clock.device), self.inventory
-            room = int(memory.SAMPLES_PART * self._allowance)
+            self._updating, inventory = Stopwatch(self.timer.device), self.inventory
             with self._updating:
-                parameters = inventory.parameters()
-                record.update = UpdateProbe(parameters, self._reader, inventory.layout, room)
+                parameters, layout = inventory.parameters(), inventory.layout
+                step.update = UpdateProbe(parameters, self.reader, layout, self._sample_room)
 
-    def update_ended(self, record: StepRecord) -> None:
-        """The step's time ends here, unless another optimizer follows."""
-        if record.times is None:
-            record.times = self._clock.take()
-        else:
-            record.times.add(self._clock.take())
-        record.kept.shrink(memory.EARLIER_BATCH_PART * self._allowance)
-        where = self._clock.device
-        on_device = math.nan if where is None else device.bytes_in_use(where)
-        record.memory = self._flight.memory_bytes(), on_device
+    def choose_witness(self, number: int, holder: Holder) -> None:
+        """The smaller of the first layer's two, unless both are large."""
+        homes = self.inventory.homes
+        gradients = ((place, homes[place].gradient()) for place in sorted(holder.places))
+        dense = [
+            (g.numel(), place)
+            for place, g in gradients
+            if g is not None and not g.is_sparse and is_measurable(g) and g.numel()
+        ]
+        if dense:
+            first = min(dense[:2])
+            self.witnesses[number] = homes[(first if first[0] <= 1 << 14 else min(dense))[1]]
 
-    def end(self) -> None:
-        """The step is over. Write it, and earlier ones, as far as their readings have come."""
-        record, self.record = self.record, None
-        if record is not None:
-            self._late.append(record)  # First, since Ctrl-C may land in what follows.
-            if record.update:
-                if record.layout is self.inventory.layout:
-                    with self._updating:
-                        record.update.after_update(self.inventory.parameters())
-                self._spent(PARAMETERS, self._updating)
-            self.anomalies.step_ended(record)
+    def learning_rate(self, groups: list[dict[str, Any]]) -> Any:
+        """The highest; or the first, if it is a tensor."""
+        rates: list[Any] = [group.get("lr") for group in groups]
+        if isinstance(rates[0], Tensor):
+            return self.reader.number(rates[0])
+        return math.nan if None in rates else float(max(rates))
+
+    def end(self, step: TorchStep) -> None:
+        """A step is over. Write it, and earlier ones, as far as their readings have come."""
+        self._late.append(step)  # First, since Ctrl-C may land in what follows.
+        if step.update:
+            if step.layout is self.inventory.layout:
+                with self._updating:
+                    step.update.after_update(self.inventory.parameters())
+            self._spent(PARAMETERS, self._updating)
         self.write(wait=False)
 
     def add_evaluation(self, global_step: int, loss: Tensor) -> None:
         """Record an evaluation's loss, after the latest training step."""
         if (own := sharding.if_local(loss)) is not None:
-            self._evaluations.append((global_step, self._flight.step, self._reader.read(own)))
+            after = self._flight.incidents.step
+            self._evaluations.append((global_step, after, self.reader.read(own)))
         self.write(wait=len(self._evaluations) > _MAX_LATE_EVALUATIONS)
 
     def write(self, wait: bool) -> None:
         """Hand over what has arrived; with `wait`, everything."""
         late, evaluations = self._late, self._evaluations
-        wait = wait or not (self._reader.ever_late or self._clock.device)
+        wait = wait or self.reader.is_plain
         while late and (wait or len(late) > _MAX_LATE_STEPS or late[0].is_ready()):
-            record, seen = late.popleft(), self._flight.steps_seen
+            step, seen = late.popleft(), self._flight.steps_seen
             try:
-                self._write(record)
+                self._write(step)
             except KeyboardInterrupt:
                 if self._flight.steps_seen == seen:
-                    late.appendleft(record)
+                    late.appendleft(step)
                 raise
         while evaluations and (wait or is_ready(evaluations[0][2])):
-            global_step, step, loss = evaluations.popleft()
-            self._flight.add_evaluation(global_step, step, value_of(loss))
+            global_step, after, loss = evaluations.popleft()
+            self._flight.add_evaluation(global_step, after, value_of(loss))
         while self._timed and self._timed[0][1].is_ready():
             probe, stopwatch = self._timed.popleft()
             self._budget.spent(probe, stopwatch.seconds())
 
-    def finish(self) -> None:
-        """The job is over. Look at its last step, and write all that there is."""
-        where = self._clock.device
-        if where is None or device.catches_up(where, _CLOSING_SECONDS):
-            self.anomalies.examine_unfinished(self.record)
-        else:
-            for record in self._late:
-                record.forget_what_is_late()
+    def finish(self, unfinished: TorchStep | None) -> None:
+        """The job is over. Write all that there is, and look at its last step."""
+        where = self.timer.device
+        if not (has_come := where is None or device.catches_up(where, _CLOSING_SECONDS)):
+            for step in self._late:
+                step.forget_what_is_late()
             self._evaluations = deque(row for row in self._evaluations if is_ready(row[2]))
         self.write(wait=True)
+        if has_come and unfinished:
+            unfinished.read_loss()
+            unfinished.read_norm()
+        if has_come:
+            began = unfinished and (unfinished.has_loss or unfinished.calls)
+            self._flight.anomalies.examine_last(unfinished if began else None)
 
     def remove(self) -> None:
         """Take any hooks off."""
         self.probing = False
-        self._activations.abandon()
-        if self._own:
-            self._own.remove()
+        self.activations.abandon()
+
+    def _is_due(self, probe: str, step: TorchStep) -> bool:
+        return self._budget.due(probe, step.at.mode_step, self._flight.turns)
 
     def _guess_costs(self) -> None:
         sizes = self.inventory.layout.sizes
@@ -277,69 +202,34 @@ class Measuring:
     def _look_at_devices(self) -> None:
         """Often at first, while the job's peak of memory grows."""
         seen = self._flight.steps_seen
-        self._look_again_at = seen + min(seen + 1, 64)
-        self._accelerators = self.inventory.accelerators()
-        known = [*self._accelerators, torch.device("cpu")][0]
-        self._clock.device = known if known.type in device.drivers else None
-        self._allowance = device.memory_allowance(self._clock.device)
+        self._look_again_at = seen + min(seen + 1, 256)
+        self.accelerators = self.inventory.accelerators()
+        known = [*self.accelerators, torch.device("cpu")][0]
+        self.timer.use(known if known.type in device.drivers else None)
+        self.reader.is_plain &= not self.accelerators
+        allowance = device.memory_allowance(self.timer.device)
+        parts = memory.BATCH_PART, memory.EARLIER_BATCH_PART, memory.SAMPLES_PART
+        self.batch_room, self.earlier_batch_room, self._sample_room = (
+            int(part * allowance) for part in parts
+        )
 
     def _spent(self, probe: str, stopwatch: Stopwatch) -> None:
-        if self._clock.device is None:
+        if self.timer.device is None:
             self._budget.spent(probe, stopwatch.seconds())
         else:
             self._timed.append((probe, stopwatch))
 
-    def _on_own_sum(self, place: int, reading: Any) -> None:
-        if (record := self.record) and len(record.own_sums) < _MAX_LOSSES:
-            record.own_place = place
-            record.own_sums.append(reading)
-
-    def _learning_rate(self, groups: list[dict[str, Any]]) -> Any:
-        first = groups[0].get("lr")
-        if type(first) is float and len(groups) == 1:
-            return first
-        if isinstance(first, Tensor):
-            return self._reader.number(first)
-        rates: list[Any] = [group.get("lr") for group in groups]
-        return math.nan if None in rates else max(rates)
-
-    def _measure_gradients(self, record: StepRecord, scale: Any) -> None:
-        stopwatch = Stopwatch(self._clock.device)
-        with stopwatch:
-            parameters, parts = self.inventory.parameters(), self.inventory.layout.parts
-            record.norms = GradientNorms.measure(parameters, scale, self._reader, parts)
-        self._spent(GRADIENTS, stopwatch)
-
-    def _choose_witness(self, number: int, holder: Holder) -> None:
-        gradients = ((place, self.inventory.gradient(place)) for place in sorted(holder.places))
-        dense = [
-            (g.numel(), place)
-            for place, g in gradients
-            if g is not None and not g.is_sparse and is_measurable(g) and g.numel()
-        ]
-        if dense:  # The smaller of the first layer's two, unless both are large.
-            first = min(dense[:2])
-            self._witnesses[number] = (first if first[0] <= 1 << 14 else min(dense))[1]
-
-    def _write(self, record: StepRecord) -> None:
-        flight, at, time_us = self._flight, record.at, record.time_us
-        loss, norm = record.loss(), record.gradient_norm() if record.norms else math.nan
-        seconds = record.times.seconds() if record.times else [math.nan] * 8
-        number = record.optimizer or 0
-        rate, skipped, stale = record.learning_rate, record.skipped, record.stale.get(number, 0)
-        if self._reader.ever_late:
-            rate, skipped, stale = value_of(rate), value_of(skipped), value_of(stale)
-        head = loss, bool(record.losses), rate, norm, sum(seconds)
-        tail = number, skipped, stale, seconds.pop(), record.norms_are_clipped
-        vitals = tuple.__new__(StepVitals, (*head, *seconds, *record.memory, *tail))
-        if record.update and record.layout is self.inventory.layout:
-            norms = record.norms.by_place() if record.norms else {}
-            table = record.update.table(norms, record.places, self.inventory.held_by_any())
-            flight.add_layers(record.layout, at, time_us, table)
-        record.update = None
-        if sample := record.activations:
-            flight.add_layers(self._activations.layout(sample), at, time_us, sample.table())
-        record.activations = None
-        self.anomalies.step_read(record, loss, norm, skipped)
-        flight.add_step(at, time_us, vitals, self.inventory.step_layout)
-        record.times = None
+    def _write(self, step: TorchStep) -> None:
+        flight = self._flight
+        step.read_all()
+        if step.update and step.layout is self.inventory.layout:
+            norms = step.norms.by_place() if step.norms else {}
+            table = step.update.table(norms, step.places, self.inventory.held_by_any())
+            flight.add_layers(step.layout, step, table)
+        step.update = None
+        if sample := step.activations:
+            flight.add_layers(self.activations.layout(sample), step, sample.table())
+        step.activations = None
+        if step.norm_is_unjudged:
+            flight.anomalies.look_for_spike(step, math.nan, step.gradient_norm, False)
+        flight.end_step(step)

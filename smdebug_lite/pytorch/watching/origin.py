@@ -8,17 +8,22 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from smdebug_lite.capture.flight.model_access import (
+    BEGAN_HERE,
+    INPUT_BATCH,
+    LOSS_FUNCTION,
+    Origin,
+    listed,
+)
 from smdebug_lite.core.vitals import Incident
 from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.models import Models
 from smdebug_lite.pytorch.watching.inventory import Inventory
-from smdebug_lite.pytorch.watching.kept import KeptCall
+from smdebug_lite.pytorch.watching.kept import KeptCall, batch_of
 from smdebug_lite.pytorch.watching.probes import is_measurable
 from smdebug_lite.pytorch.watching.provenance import (
     BATCH,
@@ -29,23 +34,10 @@ from smdebug_lite.pytorch.watching.provenance import (
     bad_rows,
     kind_of,
 )
-from smdebug_lite.pytorch.watching.record import StepRecord
+from smdebug_lite.pytorch.watching.record import TorchStep
 from smdebug_lite.pytorch.watching.replay import Limits, ModuleCall, replay, why_unsafe
 
-INPUT_BATCH, LOSS_FUNCTION = "input batch", "loss function"
-# In the evidence of a job of several ranks: whether it was bad here before any exchange, or None.
-BEGAN_HERE = "began_here"
-
 _MAX_REPLAYS = 16
-_NAMES_LISTED = 10
-
-
-@dataclass(eq=False)
-class Origin:
-    """An incident, with groups of tensors to save. A group's flag says that it is user's data."""
-
-    incident: Incident
-    groups: list[tuple[Mapping[str, Any], bool]] = field(default_factory=list)
 
 
 class Investigation:
@@ -53,8 +45,8 @@ class Investigation:
 
     def __init__(
         self,
-        record: StepRecord,
-        earlier: list[StepRecord],
+        record: TorchStep,
+        earlier: list[TorchStep],
         inventory: Inventory,
         models: Models,
         order: list[str],
@@ -78,9 +70,9 @@ class Investigation:
         spoiled = [name for name, parameter in in_time if kind_of(parameter.detach())]
         if not spoiled:
             return None
-        evidence = {"parameters": spoiled[:_NAMES_LISTED], "parameter_count": len(spoiled)}
+        evidence = {"parameters": listed(spoiled), "parameter_count": len(spoiled)}
         for record in self._earlier:
-            if record.gradient_norm() == math.inf and not record.scaled:
+            if record.read_norm() == math.inf and not record.scaled:
                 self._not_replayed = "the update had spoiled the weights before that was known"
                 return self._from_elsewhere(record) or self.by_boundary(record)
         last = self._earlier[-1] if self._earlier else None
@@ -93,7 +85,7 @@ class Investigation:
             f"was not{f', nor were {len(spoiled) - 1} more' if spoiled[1:] else ''}."
         )
         origin = self._origin(last, "optimizer", spoiled[0], message, evidence)
-        origin.groups.append((last.kept.batch(with_locals=False), True))
+        origin.groups.append((batch_of(last.calls, with_locals=False), True))
         return origin
 
     def of_loss(self) -> Origin:
@@ -101,16 +93,18 @@ class Investigation:
         record = self._record
         if origin := self.of_spoiled_weights() or self._by_replay(backward=False):
             return origin
-        batch = record.kept.batch()
+        batch = batch_of(record.calls)
         for name, tensor in batch.items():
             if (kind := kind_of(tensor)) in ("NaN", "inf"):
                 return self._in_batch(name.removeprefix("batch/"), str(kind), batch)
         if self._not_replayed:
-            message = f"The loss is {record.loss()}. Origin unknown: {self._no_replay()}"
+            message = f"The loss is {record.read_loss()}. Origin unknown: {self._no_replay()}"
             mixed = self._met_collective or self._inventory.exchanges_activations()
             origin = self._origin(record, "unknown", None, message, {}, None if mixed else True)
         else:
-            message = f"The model's output is sound, but the loss made from it is {record.loss()}."
+            message = (
+                f"The model's output is sound, but the loss made from it is {record.read_loss()}."
+            )
             origin = self._origin(record, "loss", LOSS_FUNCTION, message, {}, True)
         origin.groups.append((batch, True))
         return origin
@@ -120,7 +114,7 @@ class Investigation:
         origin = self.of_spoiled_weights() or self._from_elsewhere(self._record)
         return origin or self._by_replay(backward=True) or self.by_boundary(self._record)
 
-    def by_boundary(self, record: StepRecord) -> Origin:
+    def by_boundary(self, record: TorchStep) -> Origin:
         """Gradients flow from the last layer to the first, and are finite until the origin."""
         norms = record.norms.by_place() if record.norms else {}
         bad: dict[str, bool] = {}
@@ -130,10 +124,10 @@ class Investigation:
         modules = {part.name: part.module for part in self._models.walk() if part.path}
         order = self._order if bad.keys() <= set(self._order) else list(modules)
         last = max((n for n, name in enumerate(order) if bad.get(name)), default=None)
-        evidence: dict[str, Any] = {"layers": [name for name in bad if bad[name]][-_NAMES_LISTED:]}
+        evidence = {"layers": listed([name for name in reversed(bad) if bad[name]])[::-1]}
         where, phase = None, "backward"
         message = "The loss is finite, but gradients are not."
-        if last is not None and not record.norms_are_clipped:
+        if last is not None and not record.norm_after_clipping:
             end = next((n for n in range(last + 1, len(order)) if order[n] in bad), len(order))
             # torch's own layers rarely make one from finite values.
             own = [
@@ -154,10 +148,10 @@ class Investigation:
         was_bad = record.own_gradient_was_finite() is False
         here = True if was_bad and not self._inventory.exchanges_activations() else None
         origin = self._origin(record, phase, where, message, evidence, here)
-        origin.groups.append((record.kept.batch(with_locals=record is self._record), True))
+        origin.groups.append((batch_of(record.calls, with_locals=record is self._record), True))
         return origin
 
-    def _from_elsewhere(self, record: StepRecord) -> Origin | None:
+    def _from_elsewhere(self, record: TorchStep) -> Origin | None:
         """If a gradient was finite as this rank made it, and is not once it has been averaged."""
         norms = record.norms.by_place() if record.norms else {}
         averaged = [norms[record.own_place]] if record.own_place in norms else []
@@ -170,7 +164,7 @@ class Investigation:
         return self._origin(record, "communication", None, message, {}, False)
 
     def _by_replay(self, backward: bool) -> Origin | None:
-        calls = self._record.kept.calls[-_MAX_REPLAYS:]
+        calls = self._record.calls[-_MAX_REPLAYS:]
         self._not_replayed = "" if calls else self._not_replayed
         for call in calls:
             try:
@@ -187,7 +181,7 @@ class Investigation:
         return None
 
     def _from_cause(self, call: KeptCall, phase: str, cause: Cause) -> Origin:
-        batch = self._record.kept.batch(call)
+        batch = batch_of([call], with_locals=call is self._record.calls[-1])
         if cause.source == BATCH:
             return self._in_batch(cause.name, cause.kind, batch)
         place: ModuleCall | None = cause.place
@@ -221,29 +215,29 @@ class Investigation:
         if (tensor := batch.get(f"batch/{name}")) is not None and tensor.ndim:
             rows = bad_rows(tensor)
             message = f"The batch holds {kind}, in row {rows[0]} of {name}." if rows else message
-            evidence["rows"] = rows[:_NAMES_LISTED]
+            evidence["rows"] = listed(rows)
         origin = self._origin(self._record, "batch", INPUT_BATCH, message, evidence, True)
         origin.groups.append((batch, True))
         return origin
 
     def _name(self, call: KeptCall, path: str) -> str:
-        module = call.module()
+        module = call.entry.module()
         inner = module.get_submodule(path) if module is not None and path else module
-        return (inner is not None and self._models.name_of(inner)) or path or call.name
+        return (inner is not None and self._models.name_of(inner)) or path or call.entry.name
 
     def _no_replay(self) -> str:
         return f"the step was not run again, because {self._not_replayed}."
 
     def _origin(
         self,
-        record: StepRecord,
+        record: TorchStep,
         phase: str,
         where: str | None,
         message: str,
         evidence: Any,
         began_here: bool | None = None,
     ) -> Origin:
-        evidence = {**evidence, "loss": record.loss(), "replayed": not self._not_replayed}
+        evidence = {**evidence, "loss": record.read_loss(), "replayed": not self._not_replayed}
         if self._has_peers:
             evidence[BEGAN_HERE] = began_here
         return Origin(Incident("non_finite", record.at.mode_step, message, phase, where, evidence))

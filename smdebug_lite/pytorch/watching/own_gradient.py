@@ -20,36 +20,32 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.pytorch import device, sharding
 from smdebug_lite.pytorch.attach import contained
 from smdebug_lite.pytorch.internals import unobserved
-from smdebug_lite.pytorch.watching.inventory import Inventory
+from smdebug_lite.pytorch.watching.measuring import Measuring
 from smdebug_lite.pytorch.watching.probes import is_measurable
-from smdebug_lite.pytorch.watching.readings import Reader
+from smdebug_lite.pytorch.watching.record import TorchStep
 
 _SMALL = 1 << 14
+_MAX_SUMS = 1024
 
 
 class OwnGradient:
-    """Calls `on_sum(place, reading)` in each pass: 0 if that parameter's gradient is finite."""
+    """Adds a reading to the step's `own_sums` in each pass: 0 if that gradient is finite."""
 
-    def __init__(
-        self,
-        inventory: Inventory,
-        reader: Reader,
-        on_sum: Callable[[int, Any], None],
-        faults: Faults,
-    ) -> None:
-        self._inventory, self._reader, self._on_sum = inventory, reader, on_sum
+    def __init__(self, measuring: Measuring, faults: Faults) -> None:
+        self._inventory, self._reader = measuring.inventory, measuring.reader
+        self._step: TorchStep | None = None
         self._look = contained(self._looked, faults)
         self._place = 0
         self._hooked: Callable[[], Tensor | None] = lambda: None
         self._handle: Any = None
 
-    def backward_begins(self) -> None:
+    def backward_begins(self, step: TorchStep) -> None:
         """Have the hook on a parameter that trains."""
-        hooked, inventory = self._hooked(), self._inventory
+        hooked, inventory, self._step = self._hooked(), self._inventory, step
         if hooked is not None and hooked.requires_grad:
             return
         self.remove()
-        sizes = inventory.layout.sizes
+        self._step, sizes = step, inventory.layout.sizes
         trained = [n for n in range(len(sizes)) if inventory.in_graph(n).requires_grad]
         if trained:
             self._place = min(trained, key=lambda place: max(sizes[place], _SMALL))
@@ -66,16 +62,17 @@ class OwnGradient:
         """Take the hook off."""
         if self._handle:
             self._handle.remove()
-        self._hooked, self._handle = lambda: None, None
+        self._hooked, self._handle, self._step = lambda: None, None, None
 
     def _looked(self, gradient: Tensor) -> None:
-        if device.is_capturing():
+        step = self._step
+        if step is None or len(step.own_sums) >= _MAX_SUMS or device.is_capturing():
             return
         if type(gradient) is not Tensor and not is_measurable(gradient := sharding.local(gradient)):
             return
-        if self._reader.is_prompt(gradient) and cmath.isfinite(gradient.sum().item()):
-            self._on_sum(self._place, 0)
-            return
-        with unobserved():
-            # Zero times a finite value is zero, so this sum cannot overflow.
-            self._on_sum(self._place, self._reader.read(gradient.detach().mul(0).sum()))
+        reading = 0
+        if not (self._reader.is_prompt(gradient) and cmath.isfinite(gradient.sum().item())):
+            with unobserved():
+                # Zero times a finite value is zero, so this sum cannot overflow.
+                reading = self._reader.read(gradient.detach().mul(0).sum())
+        step.own_place, step.own_sums = self._place, [*step.own_sums, reading]

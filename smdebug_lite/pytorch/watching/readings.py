@@ -14,10 +14,11 @@ from smdebug_lite.pytorch.device import Late, drivers
 class Reader:
     """Gives a CPU tensor's value at once, and a `Late` for another's."""
 
-    def __init__(self) -> None:
-        self.step = 0
-        self.ever_late = False  # Until it is, every reading is a plain value.
+    def __init__(self, steps: Any) -> None:
+        """`steps` counts the job's, in its attribute `step`."""
         self.forced = bool(os.environ.get(environment.LATE_READS)) or "cpu" in drivers
+        self.is_plain = not self.forced  # So far, every reading has been a plain value.
+        self._steps = steps
 
     def is_prompt(self, tensor: Tensor) -> bool:
         """Whether its value can be had at once."""
@@ -27,8 +28,8 @@ class Reader:
         """A number, a list, or a Late."""
         if tensor.is_cpu and not self.forced:
             return tensor.tolist()
-        self.ever_late = True
-        return Late(tensor.detach(), self)
+        self.is_plain = False
+        return Late(tensor.detach(), self._steps)
 
     def number(self, tensor: Tensor) -> Any:
         """As `read`, for a tensor with one element."""

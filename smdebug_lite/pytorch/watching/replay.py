@@ -98,7 +98,7 @@ class Outcome:
 
 def why_unsafe(call: KeptCall) -> str | None:
     """What forbids a replay, as the end of a sentence; None if nothing does."""
-    module = call.module()
+    module = call.entry.module()
     if module is None or any(isinstance(m, torch.jit.ScriptModule) for m in module.modules()):
         return "the model is gone, or is TorchScript"
     given = (*module.parameters(), *call.tensors())
@@ -124,7 +124,7 @@ def _saving_nothing() -> Any:
 
 
 def _replay(call: KeptCall, backward: bool, limits: Limits) -> Outcome:
-    original = call.module()
+    original = call.entry.module()
     assert original is not None
     calls = _CallStack(limits.room // 4)
     provenance = Provenance(calls.current, limits.check)

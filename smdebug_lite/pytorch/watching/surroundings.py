@@ -1,66 +1,64 @@
-"""What else in the process bears on a step: a model's parts, data loaders and the loss scaler."""
+"""What else in the process bears on a step: data loaders, other ranks and the loss scaler."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import wraps
+from threading import get_ident
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
-from torch.jit import ScriptModule
 from torch.utils.data import dataloader
 
+from smdebug_lite.capture.flight.clock import Clock
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import Patch
+from smdebug_lite.profiler.marks import COMMUNICATION, DATA, GAP
 from smdebug_lite.pytorch.attach import contained
-from smdebug_lite.pytorch.watching.clock import PhaseClock
-
-
-def callable_children(module: nn.Module) -> Iterator[nn.Module]:
-    """Its children, and theirs where a child is only a container."""
-    for child in module.children():
-        # A metric's value is no loss, and a replay would add to its state.
-        if any(base.__module__.startswith("torchmetrics.") for base in type(child).__mro__):
-            continue
-        scripted = isinstance(child, ScriptModule)  # Its class has no `forward` to look at.
-        if not scripted and type(child).forward is nn.Module.forward:
-            yield from callable_children(child)
-        else:
-            yield child
 
 
 class LoaderTimer:
     """Tells the clock how long the training thread waits for any DataLoader."""
 
-    def __init__(self, clock: PhaseClock, faults: Faults) -> None:
-        self._attempt = faults.attempt
-        self.thread = threading.get_ident()
-        self._clock: PhaseClock | None = clock
+    def __init__(self, clock: Clock, faults: Faults) -> None:
+        self._attempt, self._clock, self._on = faults.attempt, clock, True
         self._patch = Patch(dataloader._BaseDataLoaderIter, "__next__", self._timed)
 
     def remove(self) -> None:
         """Stop timing."""
-        self._clock = None
+        self._on = False
         self._patch.undo()
 
     def _timed(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         @wraps(fetch)
         def timed(iterator: Any) -> Any:
-            clock = None if is_compiling() else self._clock
-            if clock is None or threading.get_ident() != self.thread:
+            if is_compiling() or not self._on or get_ident() != self._clock.thread:
                 return fetch(iterator)
-            self._clock, began = None, self._attempt(clock.loader_begins)  # Loaders may nest.
+            before = self._attempt(self._clock.interrupt, DATA)
             try:
                 return fetch(iterator)
             finally:
-                self._clock = clock
-                if began:
-                    self._attempt(clock.loader_ends, *began)
+                self._attempt(self._clock.resume, GAP if before is None else before)
 
         return timed
+
+
+class WaitMarks:
+    """Tells the clock of the waits for other ranks."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._before = clock, GAP
+
+    def wait_begins(self, name: str) -> None:
+        """The rank starts to wait."""
+        self._before = self._clock.interrupt(COMMUNICATION, name)
+
+    def wait_ends(self, failed: bool) -> None:
+        """If the collective has failed, the crash that follows is filed under communication."""
+        if not failed:
+            self._clock.resume(self._before)
 
 
 class ScaledLoss:
@@ -68,17 +66,23 @@ class ScaledLoss:
 
     def __init__(self, faults: Faults) -> None:
         self._note = contained(self._remember, faults)
-        self._last: tuple[Tensor | None, Tensor | None] = None, None
+        self.latest: tuple[Tensor | None, Tensor | None] | None = None
+        self._patch: Patch | None = None
+
+    def listen(self) -> None:
+        """Begin."""
         self._patch = Patch(GradScaler, "scale", self._noting)
 
-    def take(self) -> tuple[Tensor | None, Tensor | None]:
-        """The scale and the plain loss, if the one that is about to go backward is scaled."""
-        last, self._last = self._last, (None, None)
-        return last
+    def take(self, root: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """The scale and the plain loss of the one that is about to go backward."""
+        (scale, plain), self.latest = self.latest or (None, None), None
+        return scale, root if root is None or plain is None else plain
 
     def remove(self) -> None:
         """Stop listening."""
-        self._patch.undo()
+        self.latest = None
+        if self._patch:
+            self._patch.undo()
 
     def _noting(self, scale: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(scale)
@@ -92,4 +96,4 @@ class ScaledLoss:
     def _remember(self, scaler: GradScaler, outputs: Any) -> None:
         if scaler.is_enabled():
             is_loss = isinstance(outputs, Tensor) and outputs.numel() == 1
-            self._last = scaler._scale, outputs.detach().reshape(()) if is_loss else None
+            self.latest = scaler._scale, outputs.detach().reshape(()) if is_loss else None

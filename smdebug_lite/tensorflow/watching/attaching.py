@@ -12,9 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from smdebug_lite.core.patches import Patch
+from smdebug_lite.core.patches import Patch, Patches
 from smdebug_lite.tensorflow import internals, values
-from smdebug_lite.tensorflow.patches import Patches
 
 # Where `callbacks` comes among each method's positional arguments.
 _POSITIONS = {"fit": 5, "evaluate": 6}
@@ -43,7 +42,7 @@ def on_first_fit(callback: Callable[[Any], object], keras_module: Any) -> Callab
 
 
 def attach(model: Any, watcher: Any) -> None:
-    """Add the watcher to the callbacks of this model's calls, inside `watcher._joining()`."""
+    """Add the watcher to the callbacks of this model's calls, inside `watcher.joining()`."""
     key = id(model)
     _watchers[key] = weakref.ref(model, lambda _: _watchers.pop(key, None)), watcher
     bases = reversed(type(model).__mro__)
@@ -79,11 +78,14 @@ def _joined(kind: type, name: str, method: Any) -> Any:
             if name == "fit" and its_kind is kind and id(model) not in _watchers:
                 callback(model)
         _, watcher = _watchers.get(id(model), (None, None))
-        if watcher is None or not watcher._faults.attempt(watcher._can_join):
+        if watcher is None or not watcher._faults.attempt(watcher.can_join):
             return method(model, *args, **kwargs)
         positional, shielding = len(args) > position, watcher._faults.shielding
         given = args[position] if positional else kwargs.get("callbacks")
-        with shielding(watcher._joining), shielding(_including, watcher, given, model) as callbacks:
+        with (
+            shielding(watcher.joining),
+            shielding(_including, watcher.callback, given, model) as callbacks,
+        ):
             if callbacks is not None and positional:
                 args = (*args[:position], callbacks, *args[position + 1 :])
             elif callbacks is not None:
@@ -94,21 +96,21 @@ def _joined(kind: type, name: str, method: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _including(watcher: Any, given: Any, model: Any) -> Iterator[Any]:
+def _including(hook: Any, given: Any, model: Any) -> Iterator[Any]:
     is_list = values.is_a(given, "CallbackList")
     listed = given.callbacks if is_list else values.leaves(given)
-    if any(callback is watcher for callback in listed):
+    if any(callback is hook for callback in listed):
         yield given
     elif not is_list:
-        yield [*listed, watcher]
+        yield [*listed, hook]
     else:
-        watcher.set_model(model)
-        watcher.set_params(getattr(given, "params", None))
-        listed.append(watcher)
+        hook.set_model(model)
+        hook.set_params(getattr(given, "params", None))
+        listed.append(hook)
         try:
             with Patches() as patches:
                 for switch in internals.keras_2_batch_switches(given):
                     patches.set(given, switch, True)
                 yield given
         finally:
-            listed.remove(watcher)
+            listed.remove(hook)

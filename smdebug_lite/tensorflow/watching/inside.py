@@ -120,12 +120,18 @@ class Inside:
         return readings
 
     def _read(self, row: list[float]) -> Reading:
-        loss, rate, skipped, finite, seconds = row[:_NORMS]
-        norms = row[_NORMS:] if row[_NORMS:] and not math.isnan(sum(row[_NORMS:])) else None
-        return Reading(
-            loss if self._has_loss else None,
-            *(rate, bool(skipped), self._scaled, self._variables, norms, seconds, bool(finite)),
+        reading, norms = Reading(), row[_NORMS:]
+        loss, reading.learning_rate, skipped, finite, reading.probe_seconds = row[:_NORMS]
+        reading.skipped, reading.scaled, reading.looked_finite = (
+            skipped > 0,
+            self._scaled,
+            finite > 0,
         )
+        if self._has_loss:
+            reading.loss, reading.has_loss = loss, True
+        if norms and not math.isnan(sum(norms)):
+            reading.set_norms(self._variables, norms)
+        return reading
 
     def _make_row(self, loss: Any, parts: list[tuple[Update, Any, Any]]) -> Any:
         tf = self._tf

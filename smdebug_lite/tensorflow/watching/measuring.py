@@ -1,23 +1,23 @@
-"""Turning each call of a step function into rows of vitals, within the budget."""
+"""Turning each call of a step function into steps for the flight recorder, within the budget."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
+from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.budget import ACTIVATIONS, GRADIENTS, PARAMETERS
 from smdebug_lite.capture.flight.flight import Flight
-from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.records import StepId
-from smdebug_lite.core.vitals import NAN, StepVitals
+from smdebug_lite.profiler.marks import CALL, GAP, GAP_IN_STEP, INFERENCE, RECORDER, WHOLE_STEP
 from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.executions import Piece
-from smdebug_lite.tensorflow.watching.anomalies import Anomalies
-from smdebug_lite.tensorflow.watching.clock import DATA, INFERENCE, OTHER, RECORDER, STEP, Clock
+from smdebug_lite.tensorflow.watching.model_access import KerasAccess
 from smdebug_lite.tensorflow.watching.probes import Probes, Sample
 from smdebug_lite.tensorflow.watching.readings import Kept, Reading
 from smdebug_lite.tensorflow.watching.stepping import WatchedStep
@@ -26,175 +26,173 @@ from smdebug_lite.tensorflow.watching.stepping import WatchedStep
 _CALLS_PER_SPLIT = 4
 # What each parameter's part of our branch adds to tracing the step, where no clock can tell it.
 _BRANCH_SECONDS = 0.006
+# The graph learns what a spike is when a probe is due, and is told a little less than that.
+_LIMIT_STEPS, _LIMIT_SHARE = 16, 0.8
 
 
 class Measuring:
-    """The watcher calls `will_fetch`, `fetched`, `before` and `after` around each call."""
+    """The adapter calls `before` and `after` around each call."""
 
-    def __init__(
-        self, flight: Flight, open_step: Callable[[], OpenStep | None], faults: Faults
-    ) -> None:
-        self.clock = Clock(flight)
+    def __init__(self, flight: Flight, faults: Faults) -> None:
         self.samples: tuple[str, ...] = ()  # The probes that are due on the coming step.
         self.ran_alone = False  # The call ran a step by itself.
+        self.access = flight.incidents.access = KerasAccess()
         self._flight, self._budget, self._faults = flight, flight.budget, faults
-        self._anomalies = Anomalies(flight, open_step, faults)
-        self._batch: Any = None
+        self._clock, self._anomalies = flight.clock, flight.anomalies
+        self._watched: WatchedStep | None = None  # The one that trained last.
         self._kept: Kept | None = None
         self._sample: Sample | None = None
-        self._calls = self._earlier_step = 0
+        self._calls = self._limits_until = 0
         self._called_at = 0.0
+        self._spike_limits = math.inf, math.inf
+        self._keeps = self._scaled = False  # A step that is not finite would be looked into.
+        self._earlier_batch_bytes = memory.EARLIER_BATCH_PART * memory.host_allowance()
 
-    def will_fetch(self, watched: WatchedStep, step: int, data: Any) -> bool:
-        """Whether to wait for the batch outside the step, so that the wait can be timed."""
-        self._batch, self._flight.batch_shapes = None, self._shapes
-        self._earlier_step = self._flight.step
-        if watched.trains:
-            self._flight.step = step
-        fetches = watched.takes_batches and not (
-            watched.functions.several or isinstance(data, list)
-        )
-        if fetches:
-            self.clock.switch(DATA if watched.trains else INFERENCE)
-        return fetches
-
-    def no_batch_came(self) -> None:
-        """The data has ended."""
-        self._flight.step = self._earlier_step
-
-    def fetched(self, watched: WatchedStep, data: Any) -> None:
-        """The step is about to run on this."""
-        if isinstance(data, list) and not watched.functions.several:
-            self._batch = data[0]
-        # On PyTorch, Keras has fetched the batch since the previous step.
-        was = DATA if watched.on_torch and watched.trains else None
-        self.clock.switch(STEP if watched.trains else INFERENCE, was)
-
-    def before(self, watched: WatchedStep, step: int, idle: bool) -> bool:
+    def before(self, watched: WatchedStep, at: StepId, data: Any, idle: bool) -> bool:
         """True if the step is to go through `watched.outside.run`. `idle`: it saves no tensors."""
-        self.samples, self._sample, self._kept, self.ran_alone = (), None, None, False
+        several, note = watched.functions.several, self._clock.note
+        self.access.batch = data[0] if isinstance(data, list) and not several else None
+        self.samples, self.ran_alone = (), False
         if not watched.trains:
+            note((INFERENCE, perf_counter(), None))
             return watched.outside is not None and watched.outside.before(idle)
-        self.clock.switch(RECORDER)
-        due = self._budget.due
+        # On PyTorch, Keras has fetched the batch since the previous step.
+        note((CALL if watched.on_torch else RECORDER, perf_counter(), None))
         try:
-            if watched.probes is None:
-                watched.probes = Probes(watched, self._faults)
-                self._guess_costs(watched.probes)
-            turn: int | None = step
-            if watched.functions.several:
-                turn = None if self._calls % _CALLS_PER_SPLIT else self._calls
-                self._calls += 1
-            sees_layers = watched.probes.sees_layers()
-            if turn is not None and due(PARAMETERS, turn):
-                # From outside, gradients come from the same side run as the activations.
-                both = sees_layers and due(ACTIVATIONS, turn)
-                self.samples = (PARAMETERS, ACTIVATIONS) if both else (PARAMETERS,)
-            elif turn is not None and watched.inside and sees_layers and due(ACTIVATIONS, turn):
-                self.samples = (ACTIVATIONS,)
-            if watched.inside:
-                measure = PARAMETERS in self.samples or due(GRADIENTS, self._turn(watched, step))
-                watched.inside.steer(measure, self._anomalies.limits(step))
+            if at[0] >= self._flight.next_due or several or watched is not self._watched:
+                self._choose_probes(watched, at)
+            elif watched.inside and (self._anomalies.is_troubled or not self._keeps):
+                watched.inside.steer(False, self._limits(at[2]))
+            if watched.outside is None:
                 return False
-            if self._batch is not None and self._anomalies.limits(step)[0]:
+            if self.access.batch is not None and self._limits(at[2])[0]:
                 self._kept = watched.probes.keep()
-            return watched.outside is not None and watched.outside.before(idle)
+            return watched.outside.before(idle)
         finally:
-            self.clock.switch(STEP)
             self._called_at = time.time()
+            note((WHOLE_STEP, perf_counter(), None))
 
     @contextlib.contextmanager
     def sampling(self, watched: WatchedStep, piece: Piece | None) -> Iterator[None]:
         """Around a step for which probes are due; with no `piece`, around a call of several."""
         due, self.samples = self.samples, ()
-        self.clock.switch(RECORDER)
-        with self._contained():
-            batch = (
-                piece(lambda data: next(iter(data))) if piece and watched.takes_batches else None
-            )
+        with self._own_work():
+            takes_batch = piece and watched.takes_batches
+            batch = piece(lambda data: next(iter(data))) if piece and takes_batch else None
             self._sample = watched.probes.before_step(due, batch)
-        self.clock.switch(STEP)
         yield
-        self.clock.switch(RECORDER)
         if sample := self._sample:
-            with self._contained():
+            with self._own_work():
                 watched.probes.after_step(sample, alone=piece is not None)
             for probe, seconds in sample.seconds.items():
                 self._budget.spent(probe, seconds)
             if ACTIVATIONS in sample.seconds:
                 self._budget.expect(ACTIVATIONS, 0)  # It is traced now.
-        self.clock.switch(STEP)
 
-    def after(self, watched: WatchedStep, at: StepId, time_us: int, count: int) -> None:
+    def after(self, watched: WatchedStep, at: StepId, began: float, count: int) -> None:
         """The call has run `count` steps, of which `at` is the first."""
-        self.clock.switch(RECORDER)
+        self._clock.note((RECORDER, perf_counter(), None))
         try:
             if watched.inside:
                 readings = watched.inside.take(self._called_at)
             else:
                 readings = [watched.outside.take()] if watched.outside else []
             if watched.trains and readings:
-                self._add_steps(watched, readings, at, time_us, count)
+                self._add_steps(watched, readings, at, began, count)
             for number, reading in enumerate(() if watched.trains else readings):
-                if reading.loss is not None:
-                    self._flight.add_evaluation(at.step + number, self._flight.step, reading.loss)
+                if reading.has_loss:
+                    latest = self._flight.incidents.step
+                    self._flight.add_evaluation(at.step + number, latest, reading.loss)
         finally:
             self._kept = self._sample = None
-            self.clock.switch(OTHER)
+            self._clock.resume(GAP_IN_STEP)
 
     def let_go(self) -> None:
         """A call of `fit` or `evaluate` is over. Hold nothing of its model."""
-        self._flight.batch_shapes = self._shapes().copy
-        self._batch = self._kept = self._sample = None
-        self._anomalies.let_go()
-        self.clock.rest()
+        self._kept = self._sample = self._watched = None
+        self.access.let_go()
+        for reading in self._flight.incidents.recent:
+            reading.variables, reading.batch, reading.kept = (), None, None
+        self._clock.resume(GAP)
 
-    def _guess_costs(self, probes: Probes) -> None:
-        if probes.watched.inside:
-            self._budget.charge(_BRANCH_SECONDS * len(probes.parameters))
-        self._budget.expect(ACTIVATIONS, probes.tracing_seconds())
-        self._budget.expect(PARAMETERS, probes.reading_seconds())
+    def _choose_probes(self, watched: WatchedStep, at: StepId) -> None:
+        due, turn, may_sample = self._budget.due, at.mode_step, True
+        if watched.probes is None:
+            probes = watched.probes = Probes(watched, self._faults)
+            self._budget.charge(_BRANCH_SECONDS * len(probes.parameters) * bool(watched.inside))
+            self._budget.expect(ACTIVATIONS, probes.tracing_seconds())
+            self._budget.expect(PARAMETERS, probes.reading_seconds())
+        self._watched, self.access.probes = watched, watched.probes
+        self._flight.look(at)
+        if watched.functions.several:
+            turn, self._calls = self._calls, self._calls + 1
+            may_sample = not turn % _CALLS_PER_SPLIT
+        sees_layers = may_sample and watched.probes.sees_layers()
+        if may_sample and due(PARAMETERS, turn):
+            # From outside, gradients come from the same side run as the activations.
+            both = sees_layers and due(ACTIVATIONS, turn)
+            self.samples = (PARAMETERS, ACTIVATIONS) if both else (PARAMETERS,)
+        elif watched.inside and sees_layers and due(ACTIVATIONS, turn):
+            self.samples = (ACTIVATIONS,)
+        if watched.inside:
+            measure = PARAMETERS in self.samples or due(GRADIENTS, turn)
+            watched.inside.steer(measure, self._limits(at.mode_step))
 
-    def _turn(self, watched: WatchedStep, step: int) -> int:
-        return self._calls - 1 if watched.functions.several else step
+    def _limits(self, step: int) -> tuple[float, float, float]:
+        self._keeps, loss, norm = self._anomalies.limits(step, self._scaled)
+        if step >= self._limits_until or (loss == math.inf) != (self._spike_limits[0] == math.inf):
+            self._spike_limits = _LIMIT_SHARE * loss, _LIMIT_SHARE * norm
+            self._limits_until = step + _LIMIT_STEPS
+        return float(self._keeps), *self._spike_limits
 
     def _add_steps(
-        self, watched: WatchedStep, readings: list[Reading], at: StepId, time_us: int, count: int
+        self, watched: WatchedStep, readings: list[Reading], at: StepId, began: float, count: int
     ) -> None:
-        flight, first = self._flight, readings[0]
-        if self._batch is not None:
-            first.batch, first.kept = self._batch, first.kept or self._kept
+        flight, first, batch = self._flight, readings[0], self.access.batch
+        marks, recent = self._clock.take(), flight.incidents.recent
+        first.at, first.began, probing, waited = at, began, 0.0, -1.0
+        if batch is not None:
+            first.batch, first.kept = batch, first.kept or self._kept
+        elif not watched.on_torch:
+            # The graph fetched its batches. Its stamps also hold our own work in a split call.
+            waited = math.nan if self.ran_alone else sum(r.wait_seconds for r in readings) / count
         if sample := self._sample:
             for layout, table in watched.probes.tables(sample, first):
-                flight.add_layers(layout, at, time_us, table)
+                flight.add_layers(layout, first, table)
         for reading in readings:
-            if reading.norm_seconds:
-                self._budget.spent(GRADIENTS, reading.norm_seconds)
-                self.clock.move(reading.norm_seconds, STEP, RECORDER)
-        data, compute, inference, other, recorder = (s / count for s in self.clock.take())
-        total = data + compute + inference + other + recorder
-        if not watched.on_torch and self._batch is None:
-            # The graph fetched its batches. Its stamps also hold our own work in a split call.
-            waited = sum(reading.wait_seconds for reading in readings) / count
-            data = NAN if self.ran_alone or waited != waited else min(waited, compute)
-        times = (total, data, NAN, NAN, NAN, inference, other, recorder)
-        memory = flight.memory_bytes(), watched.probes.device_memory_bytes()
+            if reading.probe_seconds:
+                self._budget.spent(GRADIENTS, reading.probe_seconds)
+                probing += reading.probe_seconds
         for number, reading in enumerate(readings, count - len(readings)):
-            step = StepId(at.step + number, at.mode, at.mode_step + number) if number else at
-            reading.step = flight.step = step.mode_step
-            loss = math.nan if reading.loss is None else reading.loss
-            head = loss, reading.loss is not None, reading.learning_rate, reading.gradient_norm()
-            vitals = StepVitals(*head, *times, *memory, 0, reading.skipped, 0)
-            flight.add_step(step, time_us, vitals, shares_time=reading is not first)
-            self._anomalies.examine(reading, watched.probes)
-
-    def _shapes(self) -> list[list[int]]:
-        shapes = (getattr(leaf, "shape", None) for leaf in values.leaves(self._batch))
-        return [list(shape) for shape in shapes if shape is not None]
+            reading.at = StepId(at[0] + number, at[1], at[2] + number) if number else at
+            reading.began, reading.marks, reading.share = began, marks, count
+            reading.probe_seconds, reading.data_seconds = probing, waited
+            flight.incidents.step, self._scaled = reading.at[2], reading.scaled
+            flight.end_step(reading)
+            try:
+                loss, norm = reading.loss, reading.gradient_norm
+                if (reading.has_loss and loss - loss) or norm == math.inf or reading.skipped:
+                    self._anomalies.examine(reading)
+                else:
+                    self._anomalies.look_for_spike(reading, loss, norm, False)
+            except Exception as error:
+                self._faults.report("incidents not reported", "Cannot look into a bad step", error)
+            if recent:
+                recent[-1].batch = recent[-1].kept = None
+            if reading.looked_finite:
+                reading.kept = None
+            if reading.batch is not None and _nbytes(reading.batch) > self._earlier_batch_bytes:
+                reading.batch = None  # Keras is about to fetch the next.
+            recent.append(reading)
 
     @contextlib.contextmanager
-    def _contained(self) -> Iterator[None]:
+    def _own_work(self) -> Iterator[None]:
         try:
-            yield
+            with self._clock.own_work():
+                yield
         except Exception as error:
             self._faults.report("samples not taken", "Cannot sample the layers", error)
+
+
+def _nbytes(batch: object) -> float:
+    return sum(map(memory.dense_bytes, filter(values.is_tensor, values.leaves(batch))))

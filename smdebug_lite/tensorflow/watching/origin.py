@@ -13,6 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from smdebug_lite.capture.flight.model_access import (
+    INPUT_BATCH,
+    LOSS_FUNCTION,
+    Group,
+    Origin,
+    listed,
+)
 from smdebug_lite.core.vitals import Incident
 from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.names import own_path
@@ -20,13 +27,6 @@ from smdebug_lite.tensorflow.watching.probes import Probes
 from smdebug_lite.tensorflow.watching.provenance import Cause, Provenance
 from smdebug_lite.tensorflow.watching.readings import Reading, can_keep, kind_of
 from smdebug_lite.tensorflow.watching.side import Call, SideRun, Trace, Unsafe
-
-INPUT_BATCH, LOSS_FUNCTION = "input batch", "loss function"
-
-_NAMES_LISTED = 10
-
-# An incident, with groups of tensors to save. A group's flag says that it is the user's data.
-Origin = tuple[Incident, list[tuple[dict[str, Any], bool]]]
 
 
 class Investigation:
@@ -48,7 +48,7 @@ class Investigation:
         why = "running it again gave finite values"
         if self._not_replayed:
             why = f"the step was not run again, because {self._not_replayed}"
-        if reading.loss is None or math.isfinite(reading.loss):
+        if not reading.has_loss or math.isfinite(reading.loss):
             message = f"The loss is finite, but gradients are not. The layer is unknown: {why}."
             return self._origin(reading, "backward", None, message)
         message = f"The loss is {reading.loss}. Origin unknown: {why}."
@@ -65,7 +65,7 @@ class Investigation:
     def _of_spoiled_weights(
         self, reading: Reading, previous: Reading | None, spoiled: list[str]
     ) -> Origin:
-        evidence = {"parameters": spoiled[:_NAMES_LISTED], "parameter_count": len(spoiled)}
+        evidence = {"parameters": listed(spoiled), "parameter_count": len(spoiled)}
         if previous and not previous.looked_finite and (origin := self._by_replay(previous)):
             return origin
         if previous is None or (self._not_replayed and not previous.looked_finite):
@@ -123,12 +123,11 @@ class Investigation:
         phase, where = "backward" if backward else "forward", self._probes.layer_name(call.layer)
         kind = type(call.layer).__name__
         message = f"In the {phase} pass, `{operation.type}` in {where} ({kind}) {made}"
-        incident, groups = self._origin(reading, phase, where, message, evidence)
-        return incident, [*self._of_layer(reading, provenance.trace.calls, call), *groups]
+        origin = self._origin(reading, phase, where, message, evidence)
+        origin.groups[:0] = self._of_layer(reading, provenance.trace.calls, call)
+        return origin
 
-    def _of_layer(
-        self, reading: Reading, calls: list[Call], call: Call
-    ) -> list[tuple[dict[str, Any], bool]]:
+    def _of_layer(self, reading: Reading, calls: list[Call], call: Call) -> list[Group]:
         """The layer's inputs, and its variables as the step saw them."""
         assert reading.kept
         probes, number = self._probes, next(n for n, c in enumerate(calls) if c is call)
@@ -160,7 +159,7 @@ class Investigation:
                 within = tuple(range(1, array.ndim))
                 finite = np.isfinite(array.min(within)) & np.isfinite(array.max(within))
                 rows = np.flatnonzero(~finite).tolist()
-                evidence = {"tensor": name, "value": kind, "rows": rows[:_NAMES_LISTED]}
+                evidence = {"tensor": name, "value": kind, "rows": listed(rows)}
                 message = f"The batch holds {kind}, in row {rows[0]} of {name}."
                 return self._origin(reading, "batch", INPUT_BATCH, message, evidence)
         return None
@@ -168,6 +167,10 @@ class Investigation:
     def _origin(
         self, reading: Reading, phase: str, where: str | None, message: str, evidence: Any = None
     ) -> Origin:
-        evidence = {**(evidence or {}), "loss": reading.loss, "replayed": not self._not_replayed}
-        incident = Incident("non_finite", reading.step, message, phase, where, evidence)
-        return incident, [(reading.batch_tensors(), True)]
+        evidence = {
+            **(evidence or {}),
+            "loss": reading.loss if reading.has_loss else None,
+            "replayed": not self._not_replayed,
+        }
+        incident = Incident("non_finite", reading.at.mode_step, message, phase, where, evidence)
+        return Origin(incident, [(reading.batch_tensors(), True)])

@@ -26,7 +26,8 @@ class Outside:
     def before(self, exact: bool) -> bool:
         """Call before the step. True if it is to go through `run`, which needs it `exact`."""
         rates = [_number(optimizers.learning_rate(o)) for o in self._optimizers]
-        self._reading = Reading(None, max(rates, default=math.nan), scaled=bool(self._scalers))
+        reading = self._reading = Reading()
+        reading.learning_rate, reading.scaled = max(rates, default=math.nan), bool(self._scalers)
         self._scales = self._read_scales()
         exact = exact and self._can_be_exact
         self._totals = None if exact else batch_loss.totals(self._model)
@@ -35,14 +36,14 @@ class Outside:
     def run(self, step: Callable[[], Any], faults: Faults) -> Any:
         """Run the step, with the running total of the loss set aside."""
         logs, loss = batch_loss.run(self._model, step, faults)
-        self._reading.loss = None if loss is None else float(loss)
+        self._reading.set_loss(None if loss is None else float(loss))
         return logs
 
     def take(self) -> Reading:
         """Call after the step. Of a call with several, the loss is their mean."""
         reading = self._reading
         if self._totals is not None:
-            reading.loss = batch_loss.since(self._model, self._totals)
+            reading.set_loss(batch_loss.since(self._model, self._totals))
         scales = zip(self._read_scales(), self._scales, strict=True)
         reading.skipped = any(after < before for after, before in scales)
         return reading

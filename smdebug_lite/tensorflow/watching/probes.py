@@ -150,7 +150,7 @@ class Probes:
         if layers := sample.layers:
             yield layers.layout, layers.table
             if layers.norms:
-                reading.variables, reading.norms = layers.variables, layers.norms
+                reading.set_norms(layers.variables, layers.norms)
         if sample.weight_norms is None or sample.update_norms is None:
             return
         found, norms = self.watched.find_optimizers(), reading.norms_by_variable()

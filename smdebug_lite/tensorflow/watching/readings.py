@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from smdebug_lite.capture.flight import memory
+from smdebug_lite.capture.flight.model_access import Step
 from smdebug_lite.tensorflow import values
 
 # What is kept of a bad step is held about so many times over, as it is run again and saved.
@@ -25,26 +26,23 @@ class Kept:
     gradients: list[tuple[Any, Any]] = field(default_factory=list)
 
 
-@dataclass(slots=True)
-class Reading:
+class Reading(Step):
     """One step. `norms` are those of the gradients of `variables`; not finite is infinite."""
 
-    loss: float | None = None
-    learning_rate: float = math.nan
-    skipped: bool = False
-    scaled: bool = False
     variables: Sequence[Any] = ()
     norms: list[float] | None = None
-    norm_seconds: float = 0.0
-    looked_finite: bool = False  # A gradient was checked, if not measured, and was finite.
-    wait_seconds: float = math.nan  # For the batch, where it is fetched inside the graph.
-    step: int = 0
+    wait_seconds = math.nan  # For the batch, where it is fetched inside the graph.
     batch: Any = None
     kept: Kept | None = None
 
-    def gradient_norm(self) -> float:
-        """The global norm; NaN if it was not measured."""
-        return math.hypot(*self.norms) if self.norms else math.nan
+    def set_loss(self, loss: float | None) -> None:
+        """None if it could not be told."""
+        if loss is not None:
+            self.loss, self.has_loss = float(loss), True
+
+    def set_norms(self, variables: Sequence[Any], norms: list[float]) -> None:
+        """Which also gives the global norm."""
+        self.variables, self.norms, self.gradient_norm = variables, norms, math.hypot(*norms)
 
     def norms_by_variable(self) -> dict[int, float]:
         """By each variable's identity."""

@@ -8,9 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from smdebug_lite.core.patches import Patch
+from smdebug_lite.core.patches import Patch, Patches
 from smdebug_lite.tensorflow import internals, values
-from smdebug_lite.tensorflow.patches import Patches
 
 
 class Update(NamedTuple):

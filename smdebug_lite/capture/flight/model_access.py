@@ -1,0 +1,109 @@
+"""What passes between an adapter and the flight recorder: steps go in, and questions come back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from smdebug_lite.core.records import StepId
+from smdebug_lite.core.vitals import Incident
+
+INPUT_BATCH, LOSS_FUNCTION = "input batch", "loss function"
+# In the evidence of a job of several ranks: whether it was bad here before any exchange, or None.
+BEGAN_HERE = "began_here"
+_NAMES_LISTED = 10
+
+# Tensors that are saved together or not at all, and whether they are the user's data.
+Group = tuple[Mapping[str, Any], bool]
+
+
+class Step:
+    """A training step, which its adapter fills in. `core.vitals.StepVitals` explains the values.
+
+    The defaults are the class's, so that a step pays only for what is set.
+    """
+
+    at: StepId
+    began: float
+    marks: Sequence[Any] = ()  # Once it has had its update: see `profiler.marks`.
+    device_times: Sequence[float] | None = None  # The marks' times, as a device passed them.
+
+    loss = learning_rate = gradient_norm = math.nan
+    has_loss = skipped = stale_gradients = norm_after_clipping = False
+    optimizer = 0
+    memory = math.nan, math.nan
+    probe_seconds = 0.0  # Our own work within its forward pass.
+    share = 1  # So many steps ran in one call, and have the same marks.
+    data_seconds = -1.0  # Unless the marks tell.
+
+    scaled = False  # A loss scaler is at work.
+    looked_finite = False  # With no norms, one gradient was looked at.
+    examined = False  # It was found not to be finite.
+
+
+class Symptom(Enum):
+    """Why an origin is asked for."""
+
+    LOSS = auto()  # It is not finite, or the script gave up before there was one.
+    GRADIENTS = auto()  # They are not, though the loss is.
+    LAST_UPDATE = auto()  # None is known, but the job has ended and no later step can show one.
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where a NaN or an infinity began, with the tensors that show it."""
+
+    incident: Incident
+    groups: list[Group] = field(default_factory=list)
+
+
+class ModelAccess:
+    """The way back to the model: listing its tensors, measuring them, and running a step again.
+
+    An adapter overrides what it can do. These answers are those of one that can do nothing.
+    """
+
+    def batch_shapes(self) -> list[list[int]]:
+        """Those of the running step's inputs. For any thread."""
+        return []
+
+    def tensors(self, step: Any, before_update: bool, with_weights: bool) -> list[Group]:
+        """The step's batch; and its gradients and weights, as far as those are still there."""
+        return []
+
+    def device_memory_bytes(self) -> float:
+        """What the job's tensors take on its accelerator."""
+        return math.nan
+
+    def gradient_norms(self, steps: Sequence[Any]) -> tuple[Sequence[str], np.ndarray]:
+        """The parameters' names, and a row of their gradients' norms for each step."""
+        return (), np.empty((len(steps), 0), np.float32)
+
+    def has_bad_gradient(self, step: Any) -> bool:
+        """Asked where the norm is infinite, which overflows sooner than the values do."""
+        return True
+
+    def origin(
+        self, step: Any, earlier: list[Any], symptom: Symptom, seconds: float
+    ) -> Origin | None:
+        """Look into a step, for so many seconds at most."""
+        if symptom is Symptom.LAST_UPDATE or not step.has_loss:
+            return None
+        what = f"loss is {step.loss}" if symptom is Symptom.LOSS else "gradients are not finite"
+        message = f"The {what}. Origin unknown: this kind of step cannot be run again."
+        evidence = {"loss": step.loss, "replayed": False}
+        return Origin(Incident("non_finite", step.at.mode_step, message, "unknown", None, evidence))
+
+    def origin_to_hold(self, step: Any, earlier: list[Any], seconds: float) -> Origin | None:
+        """That of a loss which the scaler may yet get over, small enough to keep for some steps."""
+        return None
+
+
+def listed(names: Sequence[Any]) -> list[Any]:
+    """The first few, for an incident's evidence."""
+    return list(names[:_NAMES_LISTED])

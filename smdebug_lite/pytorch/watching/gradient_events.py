@@ -1,0 +1,274 @@
+"""The second half of a watched step: its backward passes, and its update."""
+
+from __future__ import annotations
+
+import math
+from time import perf_counter
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from smdebug_lite.capture.flight.clock import MAX_ITEMS
+from smdebug_lite.capture.session import Session
+from smdebug_lite.profiler.marks import BACKWARD, GAP, GAP_IN_STEP, OPTIMIZER, RECORDER
+from smdebug_lite.pytorch import sharding
+from smdebug_lite.pytorch.backward import BackwardWatch
+from smdebug_lite.pytorch.device import is_capturing
+from smdebug_lite.pytorch.gradients import Gradients
+from smdebug_lite.pytorch.internals import backward_id, process_groups
+from smdebug_lite.pytorch.optimizers import UpdateWatch
+from smdebug_lite.pytorch.profiling_waits import Waits
+from smdebug_lite.pytorch.watching.inventory import NO_HOLDER, Holder
+from smdebug_lite.pytorch.watching.measuring import MAX_TURNS, Measuring
+from smdebug_lite.pytorch.watching.own_gradient import OwnGradient
+from smdebug_lite.pytorch.watching.record import TorchStep
+from smdebug_lite.pytorch.watching.surroundings import ScaledLoss, WaitMarks
+
+_MANY_PASSES = 1000
+
+
+class Steps(Protocol):
+    """What `UpdateSteps` shares with this half."""
+
+    step: TorchStep | None
+    marked: bool
+    after_inference: bool
+    model_name: str
+    no_step_advice: str
+    open_call: Any
+    gradients: Gradients | None
+
+    def begin_step(self, see_activations: bool) -> TorchStep: ...
+    def take_marks(self, step: TorchStep) -> None: ...
+    def leave_inference(self) -> None: ...
+    def save_loss(self, loss: Tensor) -> None: ...
+
+
+class GradientEvents:
+    """Hears nothing until `listen`."""
+
+    def __init__(self, steps: Steps, session: Session, measuring: Measuring) -> None:
+        assert session.flight
+        self.updating = False
+        self.afresh = False  # The step's passes so far were for some other model's update.
+        self.passes_expected = 1
+        self.only_evaluates = False  # A trainer knows that a backward pass trains nothing.
+        self.is_last_pass: Any = None  # A trainer's function that says if an update will follow.
+        self._steps, self._session, self._measuring = steps, session, measuring
+        self._flight, self._faults, self._reader = session.flight, session.faults, measuring.reader
+        self._clock, self._anomalies = session.flight.clock, session.flight.anomalies
+        self._scaled = ScaledLoss(self._faults)
+        self._waits = Waits(WaitMarks(self._clock), self._faults)
+        self._backward = BackwardWatch(self._backward_begins, self._backward_ended, self._faults)
+        self._own = OwnGradient(measuring, self._faults) if self._flight.has_peers else None
+        self._usual = NO_HOLDER  # The latest update's, if that needs no closer look.
+        self._in_backward: TorchStep | None = None
+        self._scale: Tensor | None = None
+
+    def listen(self) -> UpdateWatch:
+        """Begin. The caller removes what this gives."""
+        self._backward.switch(True)
+        self._scaled.listen()
+        updates = UpdateWatch(self._update_begins, self._faults)
+        updates.watch_scaler(self, True)
+        updates.watch_ends(self._update_ended)
+        return updates
+
+    def remove(self) -> None:
+        """Stop listening."""
+        self._in_backward = self._scale = self.is_last_pass = None
+        for part in (self._backward, self._scaled, self._waits, self._own):
+            if part:
+                part.remove()
+
+    def _backward_begins(self, roots: tuple[Any, ...]) -> None:
+        if self._anomalies.ignores_events or self.only_evaluates or is_capturing():
+            return
+        steps, measuring, note = self._steps, self._measuring, self._clock.note
+        step, steps.open_call = steps.step, None
+        if steps.after_inference:
+            steps.leave_inference()
+        if step is None or (step.marks and not steps.marked):
+            note((RECORDER, perf_counter(), None))
+            step = steps.begin_step(False)
+        is_loss = len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1
+        scale, loss = None, roots[0] if is_loss else None
+        if self._scaled.latest:
+            scale, loss = self._scaled.take(loss)
+        if step.due:
+            note((RECORDER, perf_counter(), None))
+            if loss is not None:
+                steps.save_loss(loss)
+            if measuring.probing:
+                measuring.stop_probing(step)
+        # A closure's further evaluations belong to the same update, and add nothing to its loss.
+        if not self.updating:
+            if self.afresh or step.passes:
+                self._prepare_further_pass(step)
+            for number, home in () if step.passes else measuring.witnesses.items():
+                if (left := home.gradient()) is not None:
+                    step.stale = {**step.stale, number: self._reader.read(left.any())}
+            step.passes += 1
+            if scale is not None or step.scaled:
+                step.scaled = scale is not None
+            self._scale = scale
+            if type(loss) is Tensor and self._reader.is_plain and loss.is_cpu and not step.has_loss:
+                step.loss, step.has_loss = loss.item(), True
+            elif loss is not None:
+                self._add_loss(step, loss)
+        if process_groups:
+            if self._own:
+                self._own.backward_begins(step)
+            self._waits.backward_begins(roots)
+        if self.is_last_pass and self.is_last_pass():
+            self.passes_expected = 1
+        self._in_backward = step
+        note((BACKWARD, perf_counter(), steps.model_name))
+
+    def _prepare_further_pass(self, step: TorchStep) -> None:
+        step.norms, step.gradient_norm = None, math.nan
+        witnesses = self._measuring.witnesses.values()
+        # Gradients that are cleared within a step went unused, and their loss with them.
+        if self.afresh or (witnesses and all(home.gradient() is None for home in witnesses)):
+            step.loss, step.late_losses, step.passes, step.stale = math.nan, (), 0, {}
+            self.afresh = step.has_loss = step.examined = False
+        if step.passes == _MANY_PASSES and not self._flight.steps_seen:
+            advice = self._steps.no_step_advice
+            self._faults.notice("no step", f"No training step is seen. {advice}")
+        if len(self._clock.marks) > MAX_ITEMS:
+            self._clock.fold()
+
+    def _add_loss(self, step: TorchStep, loss: Tensor) -> None:
+        own = loss if type(loss) is Tensor else sharding.if_local(loss.detach())
+        if own is None:
+            return
+        if type(reading := self._reader.number(own)) is float:
+            return step.add_loss(reading)
+        if len(step.late_losses) >= _MANY_PASSES:
+            step.read_loss()
+        step.late_losses = [*step.late_losses, reading]
+
+    def _backward_ended(self, error: BaseException | None) -> None:
+        """Look at the gradients before the script clips them, which spreads a NaN to all."""
+        step, measuring, note = self._in_backward, self._measuring, self._clock.note
+        if step is None or self._anomalies.ignores_events:
+            return
+        self._in_backward = None
+        if process_groups:
+            self._waits.backward_ended(error is not None)
+        if error:
+            return self._flight.incidents.note_error(error)
+        if self.updating:
+            return note((OPTIMIZER, perf_counter(), None))
+        is_prompt = self._reader.is_plain and not step.scaled
+        if step.due and step.passes >= self.passes_expected and measuring.wants_gradients(step):
+            note((RECORDER, perf_counter(), None))
+            measuring.measure_gradients(step, self._scale)
+        elif is_prompt:
+            # A NaN flows back to the first layer, so one small gradient there shows most of them.
+            for home in measuring.witnesses.values():
+                if (gradient := home.gradient()) is not None:
+                    total = gradient.sum().item()
+                    step.looked_finite = total - total == 0
+                    if not step.looked_finite:
+                        measuring.measure_gradients(step, None)
+                        break
+        if is_prompt and step.has_loss and (step.norms or step.loss - step.loss):
+            note((RECORDER, perf_counter(), None))
+            self._examine(step)
+        note((GAP_IN_STEP, perf_counter(), None))
+
+    def _examine(self, step: TorchStep) -> None:
+        """Waits for the loss alone."""
+        step.read_loss()
+        step.norm_is_unjudged = not step.has_norms_now()
+        if not step.norm_is_unjudged:
+            step.read_norm()
+        if step.has_loss:
+            self._anomalies.examine(step)
+
+    def _update_begins(self, optimizer: Optimizer, skipped: bool) -> None:
+        if self._anomalies.ignores_events or is_capturing():
+            return
+        steps, holder, groups = self._steps, self._usual, optimizer.param_groups
+        step, is_usual = (
+            steps.step,
+            holder.optimizer() is optimizer and holder.groups == len(groups),
+        )
+        if not (is_usual and step and step.passes and not step.updated_by):
+            self._clock.resume(RECORDER)
+            step, holder = self._step_of_update(optimizer)
+        if step and step.updated_by:  # Several optimizers share the step.
+            step.updated_by, step.places = (
+                (*step.updated_by, id(optimizer)),
+                step.places | holder.places,
+            )
+            self.updating = True
+        elif step:
+            step.updated_by, step.places = (id(optimizer),), holder.places
+            step.optimizer, self.passes_expected = holder.number or 0, step.passes
+            rate, self.updating = groups[0].get("lr", ""), True
+            is_number = type(rate) is float and len(groups) == 1
+            step.learning_rate = rate if is_number else self._measuring.learning_rate(groups)
+            is_watched = step.optimizer in self._measuring.witnesses and self._reader.is_plain
+            if step.due or step.norms or step.scaled or skipped or not is_watched:
+                self._look_before_update(step, optimizer, holder, skipped)
+            self._anomalies.look_for_spike(step, step.loss, step.gradient_norm, True)
+        if steps.gradients and (steps.gradients.waits or not is_usual):
+            steps.gradients.on_update(optimizer, skipped)
+        self._clock.note((OPTIMIZER, perf_counter(), type(optimizer).__name__))
+        if skipped:
+            self._update_ended(optimizer)
+        if step and step.examined and (stopped := self._session.own_stop()):
+            self._update_ended(optimizer)
+            self._session.close()
+            raise stopped
+
+    def _step_of_update(self, optimizer: Optimizer) -> tuple[TorchStep | None, Holder]:
+        steps, inventory = self._steps, self._measuring.inventory
+        if (step := steps.step) is None:
+            self._measuring.take_in_changes()
+        holder, self._usual = inventory.holder(optimizer), NO_HOLDER
+        # An optimizer that holds none of the model counts if no other does: that is a fault too.
+        if not holder.places and (inventory.held_by_any() or not (step and step.passes)):
+            self.afresh = True
+            return None, holder
+        if step is None or (step.marks and id(optimizer) in step.updated_by and not steps.marked):
+            # No backward pass was seen: the script sets gradients itself, or steps for nothing.
+            has_gradients = any(p.grad is not None for p in inventory.parameters())
+            step = steps.begin_step(False) if has_gradients else None
+            holder = inventory.holder(optimizer)
+        if step and not step.updated_by:
+            turns = min(MAX_TURNS, inventory.number(holder) + 1)
+            self._flight.turns = max(self._flight.turns, turns)
+            self._usual = holder if holder.places else NO_HOLDER
+        return step, holder
+
+    def _look_before_update(
+        self, step: TorchStep, optimizer: Optimizer, holder: Holder, skipped: bool
+    ) -> None:
+        measuring, found_inf = self._measuring, getattr(optimizer, "found_inf", None)
+        self._clock.note((RECORDER, perf_counter(), None))
+        step.skipped = skipped if found_inf is None else self._reader.read(found_inf.any())
+        if measuring.probing:
+            measuring.stop_probing(step)
+        if backward_id() != -1:  # Updates within backward: the gradients are never all there.
+            return
+        if step.optimizer not in measuring.witnesses and step.optimizer < MAX_TURNS:
+            measuring.choose_witness(step.optimizer, holder)
+        was_examined = self._reader.is_plain and step.norms and not step.scaled
+        if step.due:
+            measuring.measure_before_update(step, optimizer)
+        if was_examined:
+            step.read_norm()  # Of this optimizer's gradients alone.
+        else:
+            self._examine(step)
+
+    def _update_ended(self, optimizer: Optimizer) -> None:
+        if self._anomalies.ignores_events:
+            return
+        self._clock.note((GAP, perf_counter(), None))
+        if self.updating and (step := self._steps.step) and id(optimizer) in step.updated_by:
+            self.updating = False
+            self._steps.take_marks(step)

@@ -1,0 +1,79 @@
+"""The flight recorder's way back to a PyTorch model."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from smdebug_lite.capture.flight import memory
+from smdebug_lite.capture.flight.flight import Flight
+from smdebug_lite.capture.flight.model_access import Group, ModelAccess, Origin, Symptom
+from smdebug_lite.pytorch import device, sharding
+from smdebug_lite.pytorch.models import Models
+from smdebug_lite.pytorch.watching import kept
+from smdebug_lite.pytorch.watching.measuring import Measuring
+from smdebug_lite.pytorch.watching.origin import Investigation
+from smdebug_lite.pytorch.watching.probes import is_measurable
+from smdebug_lite.pytorch.watching.provenance import kind_of
+from smdebug_lite.pytorch.watching.record import TorchStep
+from smdebug_lite.pytorch.watching.replay import Limits
+
+
+class TorchAccess(ModelAccess):
+    """It is asked before the update, so the model itself has the step's weights and gradients."""
+
+    def __init__(self, flight: Flight, measuring: Measuring, models: Models) -> None:
+        self._flight, self._measuring, self._models = flight, measuring, models
+        self._inventory = measuring.inventory
+
+    def batch_shapes(self) -> list[list[int]]:
+        recent = self._flight.incidents.recent
+        calls = recent[-1].calls if recent else ()
+        return list(map(list, calls[-1].inputs.shapes)) if calls else []
+
+    def tensors(self, step: TorchStep, before_update: bool, with_weights: bool) -> list[Group]:
+        named = zip(self._inventory.layout.layers, self._inventory.parameters(), strict=True)
+        weights = {n: p for n, p in named if before_update and with_weights and is_measurable(p)}
+        gradients = {f"gradient/{n}": p.grad for n, p in weights.items() if p.grad is not None}
+        batch = kept.batch_of(step.calls, with_locals=before_update)
+        return [(batch, True), (gradients, False), (weights, False)]
+
+    def device_memory_bytes(self) -> float:
+        where = self._measuring.timer.device
+        return math.nan if where is None else device.bytes_in_use(where)
+
+    def gradient_norms(self, steps: Sequence[TorchStep]) -> tuple[Sequence[str], np.ndarray]:
+        layout = self._inventory.layout
+        norms = np.full((len(steps), len(layout.layers)), np.nan, np.float32)
+        for row, step in zip(norms, steps, strict=True):
+            by_place = step.norms.by_place() if step.norms and step.layout is layout else {}
+            row[list(by_place)] = list(by_place.values())
+        return layout.layers, norms
+
+    def has_bad_gradient(self, step: TorchStep) -> bool:
+        gradients = (sharding.local(p.grad) for p in self._inventory.parameters())
+        return any(kind_of(g.detach()) for g in gradients if g is not None and is_measurable(g))
+
+    def origin(
+        self, step: TorchStep, earlier: list[TorchStep], symptom: Symptom, seconds: float
+    ) -> Origin | None:
+        limits = Limits(self._measuring.timer.device, seconds)
+        order, has_peers = self._measuring.activations.order, self._flight.has_peers
+        earlier = [*earlier, step] if symptom is Symptom.LAST_UPDATE else earlier
+        case = Investigation(step, earlier, self._inventory, self._models, order, has_peers, limits)
+        if symptom is Symptom.LAST_UPDATE:
+            return case.of_spoiled_weights()
+        return case.of_loss() if symptom is Symptom.LOSS else case.of_gradients()
+
+    def origin_to_hold(
+        self, step: TorchStep, earlier: list[TorchStep], seconds: float
+    ) -> Origin | None:
+        if origin := self.origin(step, earlier, Symptom.LOSS, seconds):
+            device.keep_from_children(origin)
+            sizes = (sum(map(memory.dense_bytes, tensors.values())) for tensors, _ in origin.groups)
+            totals = zip(origin.groups, list(itertools.accumulate(sizes)), strict=True)
+            origin.groups = [g for g, n in totals if n <= self._measuring.earlier_batch_room]
+        return origin

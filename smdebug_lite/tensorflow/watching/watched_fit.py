@@ -1,0 +1,189 @@
+"""The adapter behind `watch` for Keras. Each batch of `fit` is a step."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from smdebug_lite.capture.session import Session
+from smdebug_lite.core.records import StepId
+from smdebug_lite.profiler.marks import DATA, GAP, INFERENCE, OTHER, WHOLE_STEP
+from smdebug_lite.tensorflow.executions import Piece
+from smdebug_lite.tensorflow.fit import FitLoop
+from smdebug_lite.tensorflow.functions import StepFunctions
+from smdebug_lite.tensorflow.watching import attaching
+from smdebug_lite.tensorflow.watching.measuring import Measuring
+from smdebug_lite.tensorflow.watching.stepping import WatchedStep
+
+
+class WatchedFit(FitLoop):
+    """Measures each call of a step function, and joins calls that were given no callback."""
+
+    no_step_advice = (
+        "A step is a batch of model.fit. For vitals of a GradientTape loop, make its step the "
+        "model's train_step and call fit. To save its tensors only, use hook.wrap_tape."
+    )
+
+    def __init__(self, session: Session, callback: Any) -> None:
+        super().__init__(session, callback)
+        assert session.flight
+        self._flight, self._clock = session.flight, session.flight.clock
+        self._measuring = Measuring(session.flight, self._faults)
+        self._watched: WatchedStep | None = None
+        # What we know of a step function is kept on it, and so is freed with its model.
+        self._holders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._key = f"smdebug_lite_{id(self)}"
+        self._joined, self._joined_by, self._was_ready = 0, 0, False
+        self.runner.around = self._sampling
+
+    def add_model(self, model: Any) -> None:
+        """Record this model's calls of `fit` and `evaluate`, with no callback passed."""
+        attaching.attach(model, self)
+
+    def is_timing(self) -> bool:
+        return self._watched is not None and self.models.fitted is not None
+
+    def can_join(self) -> bool:
+        """False on a thread that evaluates while another trains."""
+        return not self._joined or self._joined_by == threading.get_ident()
+
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[None]:
+        """Around a call of a watched model, which another's callback may make within its own."""
+        callback = self.callback
+        outer = callback.model, callback.params
+        self._joined += 1
+        self._joined_by = threading.get_ident()
+        try:
+            yield
+        except BaseException as error:
+            if self._session.flight:
+                self._flight.incidents.note_error(error)
+            raise
+        finally:
+            self._joined -= 1
+            callback.set_model(outer[0] if self._joined else None)
+            callback.set_params(outer[1])
+            if not self._joined:
+                self._in_epoch = False
+                self.end_loop()
+                self._forget_functions()
+
+    def begin(self, verb: str) -> None:
+        super().begin(verb)
+        if verb == "train":  # What came before is no part of a step.
+            self._clock.marks[:] = OTHER, perf_counter(), None
+            self._clock.thread = threading.get_ident()
+
+    def end(self, verb: str) -> None:
+        super().end(verb)
+        if not self._in_epoch:
+            self._clock.resume(GAP)
+
+    def detach(self) -> None:
+        try:
+            attaching.detach(self)
+            for holder in list(self._holders):
+                vars(holder).pop(self._key, None)
+        finally:
+            super().detach()
+
+    def disown(self) -> None:
+        attaching.detach(self)
+        self._watched = None
+
+    def _forget_functions(self) -> None:
+        super()._forget_functions()
+        self._watched = None
+        self._measuring.let_go()
+
+    def _functions_for(self, model: Any, verb: str) -> StepFunctions:
+        self._watched = None
+        if verb == "predict":
+            return super()._functions_for(model, verb)
+        original = self._slot[0][self._slot[1]]
+        holder = getattr(original, "__func__", original)
+        watched = vars(holder).get(self._key)
+        if watched is None or watched.model is not model:
+            known = self.models.wrapped, self.runner.tapping, self._faults
+            watched = vars(holder)[self._key] = WatchedStep(model, verb, original, *known)
+            self._holders.add(holder)
+        self._watched = watched
+        return watched.functions
+
+    def _call(self, data: Any) -> Any:
+        watched, measuring, session = self._watched, self._measuring, self._session
+        at, began, incidents = session.counter.at, session.counter.began, self._flight.incidents
+        if watched is None or at is None or not self._armed:
+            return super()._call(data)
+        earlier, measuring.access.batch = incidents.step, None
+        if watched.trains:
+            incidents.step = at[2]
+        # The wait for a batch can be timed only outside the step.
+        if watched.takes_batches and not (watched.functions.several or isinstance(data, list)):
+            self._clock.note((DATA if watched.trains else INFERENCE, perf_counter(), None))
+            try:
+                data = [next(data)]
+            except BaseException as error:
+                incidents.step = earlier if isinstance(error, StopIteration) else incidents.step
+                self._disarm()
+                self._faults.attempt(self.steps.take_back)
+                raise
+        if not watched.begun:
+            self._faults.attempt(self._begin_watching, watched, data)
+        running, exact = watched.functions, False
+        was_ready = self._was_ready = running.ready
+        try:
+            idle = session.current is None and was_ready and not running.several
+            exact = measuring.before(watched, at, data, idle)
+        except Exception as error:
+            self._faults.report("steps without vitals", "Cannot measure a step", error)
+        if measuring.samples:  # Then the runner gets the step by itself.
+            running.ready, self._usual = False, None
+        try:
+            if exact and watched.outside:
+                logs = self._logs = watched.outside.run(partial(super()._call, data), self._faults)
+            else:
+                logs = super()._call(data)
+        except BaseException:
+            running.ready = running.ready or was_ready
+            if running.several and session.counter.attempt.next_step > at.step:
+                self._record(watched, at, began)  # Keras 2 ends an epoch so, after some steps.
+            raise
+        self._record(watched, at, began)
+        if self._flight.anomalies.is_troubled and (
+            stopped := self._faults.attempt(session.own_stop)
+        ):
+            session.close()
+            raise stopped
+        if self._faults.strict:
+            self._faults.raise_if_strict()
+        return logs
+
+    def _begin_watching(self, watched: WatchedStep, data: Any) -> None:
+        self._clock.resume(WHOLE_STEP if watched.trains else INFERENCE)
+        self._measuring.access.batch = data[0] if isinstance(data, list) else None
+        watched.begin(data)
+        self._running = watched.functions
+        self.models.forget_names()
+
+    def _record(self, watched: WatchedStep, at: StepId, began: float) -> None:
+        try:
+            if self._session.flight:
+                count = self._session.counter.attempt.next_step - at[0]
+                self._measuring.after(watched, at, began, count)
+        except Exception as error:
+            self._faults.report("steps without vitals", "Cannot measure a step", error)
+
+    def _sampling(self, running: StepFunctions, piece: Piece | None) -> Any:
+        watched, measuring = self._watched, self._measuring
+        measuring.ran_alone |= piece is not None
+        if watched is None or not measuring.samples:
+            return contextlib.nullcontext()
+        running.ready = self._was_ready
+        return measuring.sampling(watched, piece)
