@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks.harness import Settings, estimate, interleave, ratio, report, timed
 from smdebug_lite import SaveConfig, modes
 from smdebug_lite.capture.hook import BaseHook
+from smdebug_lite.detectors.builtin import TENSOR_RULES
 from smdebug_lite.rules import Status, check
-from smdebug_lite.rules.builtin import TENSOR_RULES
 from smdebug_lite.trials import create_trial
 
 _LAYERS = 8

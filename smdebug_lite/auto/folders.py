@@ -10,11 +10,12 @@ import os
 import re
 import time
 
+from platformdirs import user_cache_dir
+
 from smdebug_lite.capture.settings import Worker
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.launch import EARLY_SECONDS
-from smdebug_lite.storage.places import users_folder
 from smdebug_lite.storage.run_folder import FolderTaken, plan_attempt, wait_until_filled
 from smdebug_lite.storage.store import LocalStore
 
@@ -90,7 +91,7 @@ def task_folder(folder: str, task: int) -> str:
 
 
 def _runs() -> LocalStore:
-    """In the working folder; or in one of the user's, if that cannot be written."""
+    """In the working folder; or in the user's cache folder, if that cannot be written."""
     with contextlib.suppress(OSError):
         store = LocalStore(os.path.abspath(RUNS_FOLDER))
         if not store.exists(".gitignore"):
@@ -98,8 +99,10 @@ def _runs() -> LocalStore:
                 store.create(".gitignore", b"*\n")
         if os.access(store.root, os.W_OK | os.X_OK):
             return store
-    if spare := users_folder("runs"):
-        return LocalStore(spare)
+    with contextlib.suppress(OSError):
+        os.makedirs(spare := os.path.join(user_cache_dir("smdebug_lite"), "runs"), 0o700, True)
+        if os.access(spare, os.W_OK):
+            return LocalStore(spare)
     raise NoFolder(f"No folder can be written, so nothing is recorded. {_NAME_ONE}")
 
 

@@ -12,19 +12,18 @@ import time
 from collections.abc import Callable
 
 from smdebug_lite.auto.telling import PATIENCE_SECONDS, Report, Teller
+from smdebug_lite.detectors.diagnosis.rules import RULE_NAMES, Diagnosis
+from smdebug_lite.detectors.engine import Engine
+from smdebug_lite.detectors.findings import Finding, Status
+from smdebug_lite.detectors.following import Pace, follow
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.rules.actions import why_not_to_stop
 from smdebug_lite.rules.catalog import RuleSpec, build
-from smdebug_lite.rules.diagnosis import RULE_NAMES, diagnose
-from smdebug_lite.rules.engine import Engine
-from smdebug_lite.rules.findings import Finding, Status
-from smdebug_lite.rules.source import Source
-from smdebug_lite.storage import incidents
 from smdebug_lite.storage.stop_request import request_stop
 
-_POLL_SECONDS = 0.5
-_REMOTE_POLL_SECONDS = 10.0
 # A look is followed by a rest this many times its CPU time, unless an incident comes first.
 _REST_FACTOR = 40
+_LEAST_REST_SECONDS, _REMOTE_REST_SECONDS = 1.0, 10.0
 _NICENESS = 10
 
 
@@ -35,42 +34,38 @@ class Follower:
         self._source = Source(run, supervised=True)
         specs = [RuleSpec.parse(entry) for entry in stop_on if entry not in RULE_NAMES]
         self._detectors = [detector for spec in specs for detector in build(spec)]
-        self._engine = Engine(self._source, self._detectors)
+        diagnosis = Diagnosis()
+        diagnosis.pace = Pace()  # Each look is one that is due.
+        self._all = [diagnosis, *self._detectors]
+        self._engine = Engine(self._source, self._all)
         self._stop_on = {entry.partition(":")[0] for entry in stop_on}
-        self._seen = 0, 0
 
     def follow(self, job_is_gone: threading.Event, tell: Callable[[Report], None]) -> None:
-        """Give `tell` a report whenever there is news, and a final one after the job's end."""
+        """Give `tell` a report after each look, and a final one after the job's end."""
+
+        def look() -> bool:
+            with contextlib.suppress(Exception):  # A failure that lasts is told at the end.
+                self._look(tell)
+            return False
+
         with contextlib.suppress(AttributeError, OSError):
             os.nice(_NICENESS)
-        due, pause = 0.0, _REMOTE_POLL_SECONDS if self._source.store.remote else _POLL_SECONDS
-        while not job_is_gone.wait(pause):
-            began = time.thread_time()
-            # A failure that lasts is told with the final report.
-            with contextlib.suppress(Exception):
-                if time.monotonic() < due and self._incident_files() == self._seen[1]:
-                    continue
-                self._look(tell)
-            due = time.monotonic() + _REST_FACTOR * (time.thread_time() - began)
+        rest = _REMOTE_REST_SECONDS if self._source.store.remote else _LEAST_REST_SECONDS
+        follow(self._source, look, Pace(_REST_FACTOR, rest, rest / 2), job_is_gone)
         tell(self.conclude())
 
     def conclude(self) -> Report:
         """The final report."""
         try:
             self._engine.advance(job_is_gone=True)
-            self._engine.finish()
-            return self._report(self._findings(ended=True), final=True)
+            return self._report(self._engine.finish(), final=True)
         except Exception as error:
             return Report(final=True, error=f"{type(error).__name__}: {error}")
 
     def _look(self, tell: Callable[[Report], None]) -> None:
+        self._source.is_followed = True
         self._engine.advance()
-        before, self._seen = self._seen, (len(self._source.trial.vitals()), self._incident_files())
-        # Among several workers, one's silence may be the news.
-        alone = len(self._source.run.vitals.workers()) < 2
-        if self._seen == before and alone and not self._detectors:
-            return
-        findings = self._findings(ended=False)
+        findings = [finding for detector in self._all for finding in detector.findings()]
         tell(self._report(findings, final=False))
         for finding in (f for root in findings for f in (root, *root.consequences)):
             named = finding.rule in self._stop_on and finding.status is Status.ISSUES_FOUND
@@ -85,13 +80,6 @@ class Follower:
             step = next(iter(vitals.global_steps[vitals.steps == finding.step]), None)
             finding = dataclasses.replace(finding, step=step)
         return why_not_to_stop(self._source.store, finding) is None
-
-    def _incident_files(self) -> int:
-        return len(self._source.store.list(incidents.FOLDER))
-
-    def _findings(self, ended: bool) -> list[Finding]:
-        named = [detector.finding for detector in self._detectors if detector.finding]
-        return [*diagnose(self._source.trial, ended), *named]
 
     def _report(self, findings: list[Finding], final: bool) -> Report:
         trial, asked_for = self._source.trial, [d.finding for d in self._detectors]

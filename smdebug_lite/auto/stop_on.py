@@ -15,8 +15,8 @@ def checked_stop_on(stop_on: Any) -> list[str]:
     """The diagnosis's findings by their proper names, and other rules as `--rule` takes them."""
     if stop_on is None or stop_on is False:
         return []
+    from smdebug_lite.detectors.diagnosis.rules import RULE_NAMES
     from smdebug_lite.rules.catalog import BUILT_IN, RuleSpec, build
-    from smdebug_lite.rules.diagnosis import RULE_NAMES
 
     if stop_on is True:
         return list(RULE_NAMES)

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import click
 
 from smdebug_lite.cli import output
+from smdebug_lite.detectors.builtin import DEFAULT
+from smdebug_lite.detectors.detector import counted
+from smdebug_lite.detectors.diagnosis.rules import RULE_NAMES
+from smdebug_lite.detectors.findings import exit_status
 from smdebug_lite.rules import SMS, Email, Finding, Status, StopTraining, Webhook, checking
 from smdebug_lite.rules.actions import Action
-from smdebug_lite.rules.catalog import DEFAULT
-from smdebug_lite.rules.detector import counted
-from smdebug_lite.rules.diagnosis import RULE_NAMES
-from smdebug_lite.rules.findings import exit_status
-from smdebug_lite.storage.store import location, open_store
+from smdebug_lite.storage.places import open_store
+from smdebug_lite.storage.store import location
 
 _COLOURS = {Status.ISSUES_FOUND: "red", Status.ERROR: "red", Status.NOT_ENOUGH_DATA: "yellow"}
 _URGENT = (Status.ISSUES_FOUND, Status.ERROR)

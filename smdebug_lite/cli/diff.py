@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import click
 
 from smdebug_lite.cli import output
+from smdebug_lite.detectors.detector import counted, some
 from smdebug_lite.diff import Comparison, Difference, comparing
 from smdebug_lite.diff.results import Contrast
 from smdebug_lite.diff.values import told_apart
-from smdebug_lite.rules.detector import counted, some
 
 _SHOWN = 6
 

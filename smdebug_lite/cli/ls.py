@@ -12,9 +12,9 @@ from smdebug_lite.cli import output
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.sizes import size_text
 from smdebug_lite.core.values import to_patterns
+from smdebug_lite.detectors.detector import counted
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import DamagedRecord
-from smdebug_lite.rules.detector import counted
-from smdebug_lite.rules.source import Source
 
 
 @click.command()

@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.rules.findings import plain
+from smdebug_lite.detectors.findings import plain
 
 # A bar that flashes by is only noise.
 _PROGRESS_AFTER_SECONDS = 1.0

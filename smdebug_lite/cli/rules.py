@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from smdebug_lite.cli import output
-from smdebug_lite.rules.builtin import PROFILER_RULES
+from smdebug_lite.detectors.builtin import PROFILER_RULES
+from smdebug_lite.detectors.diagnosis.rules import RULE_NAMES
 from smdebug_lite.rules.catalog import BUILT_IN, DEFAULT, PROFILER_REPORT, SETS, known_name
-from smdebug_lite.rules.diagnosis import RULE_NAMES
 
 _ABOUT_SETS = {
     PROFILER_REPORT: "Runs every profiler rule",

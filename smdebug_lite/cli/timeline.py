@@ -12,10 +12,10 @@ import click
 
 from smdebug_lite.cli import output
 from smdebug_lite.core.modes import as_mode
+from smdebug_lite.detectors.builtin.system import TO_PROFILE
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import SMDebugFileNotFoundError
 from smdebug_lite.profiler.merge_timelines import MergedTimeline, MergeUnit
-from smdebug_lite.rules.builtin.system import TO_PROFILE
-from smdebug_lite.rules.source import Source
 from smdebug_lite.storage.store import local_path
 from smdebug_lite.storage.trace_reader import list_trace_files
 

@@ -6,8 +6,9 @@ import click
 
 from smdebug_lite.cli import output
 from smdebug_lite.core.sizes import size_text
-from smdebug_lite.rules.detector import counted
-from smdebug_lite.storage.store import location, open_store
+from smdebug_lite.detectors.detector import counted
+from smdebug_lite.storage.places import open_store
+from smdebug_lite.storage.store import location
 from smdebug_lite.trials import verifying
 from smdebug_lite.trials.finding import require_run
 

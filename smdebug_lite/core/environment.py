@@ -25,7 +25,6 @@ SPOOL_DIR = "SMDEBUG_SPOOL_DIR"
 SPOOL_BYTES = "SMDEBUG_SPOOL_BYTES"
 
 # Without SMDEBUG_SPOOL_DIR, they wait below this folder, or else below ~/.cache.
-CACHE_HOME = "XDG_CACHE_HOME"
 
 # "false" makes `get_hook` return None, and every hook, `watch` and `run` do nothing.
 USE_SMDEBUG = "USE_SMDEBUG"

@@ -15,10 +15,10 @@ import psutil
 from smdebug_lite.core.log import logger
 from smdebug_lite.debugger import job_files
 from smdebug_lite.debugger.profiler_config import FrameworkProfile, ProfilerConfig
+from smdebug_lite.detectors.findings import Finding, Status, statuses
 from smdebug_lite.exceptions import SMDebugRuntimeError, SMDebugValueError
 from smdebug_lite.rules.actions import STOP_REQUESTED, Dispatcher, why_not_to_stop
 from smdebug_lite.rules.catalog import RuleSpec, as_specs, build
-from smdebug_lite.rules.findings import Finding, Status, statuses
 from smdebug_lite.rules.live import LiveRules
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.places import Places

@@ -10,10 +10,10 @@ from typing import Any
 from smdebug_lite.debugger.hook_config import CollectionConfig, DebuggerHookConfig
 from smdebug_lite.debugger.metrics_config import DataloaderProfilingConfig
 from smdebug_lite.debugger.profiler_config import ProfilerConfig
+from smdebug_lite.detectors.builtin.base import OF_EVERY_HOOK
+from smdebug_lite.detectors.detector import Detector
+from smdebug_lite.detectors.findings import plain
 from smdebug_lite.exceptions import SMDebugValueError
-from smdebug_lite.rules.builtin.base import OF_EVERY_HOOK
-from smdebug_lite.rules.detector import Detector
-from smdebug_lite.rules.findings import plain
 from smdebug_lite.storage.store import LocalStore, is_remote, location
 
 HOOK_FILE = "config/debughookconfig.json"

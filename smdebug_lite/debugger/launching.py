@@ -21,6 +21,7 @@ from smdebug_lite.debugger import job_files
 from smdebug_lite.debugger.hook_config import DebuggerHookConfig, TensorBoardOutputConfig
 from smdebug_lite.debugger.job import LocalJob
 from smdebug_lite.debugger.profiler_config import ProfilerConfig
+from smdebug_lite.detectors.source import LAUNCH_FILE
 from smdebug_lite.exceptions import (
     SMDebugFileNotFoundError,
     SMDebugRuntimeError,
@@ -29,7 +30,6 @@ from smdebug_lite.exceptions import (
 )
 from smdebug_lite.rules.actions import as_actions
 from smdebug_lite.rules.catalog import as_specs, build
-from smdebug_lite.rules.source import LAUNCH_FILE
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import read_attempts
 from smdebug_lite.storage.places import Places

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from smdebug_lite.core.values import to_patterns
 from smdebug_lite.core.vitals import STEPS
+from smdebug_lite.detectors.detector import some
 from smdebug_lite.diff import context
 from smdebug_lite.diff.meaning import meaning_of
 from smdebug_lite.diff.names import Pairing
@@ -16,7 +17,6 @@ from smdebug_lite.diff.sides import Side, mode_and_step, pair_steps
 from smdebug_lite.diff.values import Tolerance
 from smdebug_lite.diff.walk import Walk
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.rules.detector import some
 from smdebug_lite.trials import Trial
 
 Run = str | os.PathLike[str] | Trial

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from smdebug_lite.detectors.detector import counted
+from smdebug_lite.detectors.findings import plain
 from smdebug_lite.diff.values import Gap
 from smdebug_lite.exceptions import SMDebugError
-from smdebug_lite.rules.detector import counted
-from smdebug_lite.rules.findings import plain
 
 
 class NothingToCompare(SMDebugError):

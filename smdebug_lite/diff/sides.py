@@ -13,9 +13,9 @@ import numpy as np
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patterns import finder
 from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS, STEPS
+from smdebug_lite.detectors.source import Source, in_written_order
 from smdebug_lite.diff import order
 from smdebug_lite.diff.order import GRADIENT, Stage
-from smdebug_lite.rules.source import Source, in_written_order
 from smdebug_lite.trials import Trial
 from smdebug_lite.trials.steps import Names, Part
 from smdebug_lite.trials.vitals import Vitals

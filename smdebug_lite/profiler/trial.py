@@ -10,7 +10,8 @@ from smdebug_lite.exceptions import NoMoreProfilerData
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.store import location, open_store
+from smdebug_lite.storage.places import open_store
+from smdebug_lite.storage.store import location
 from smdebug_lite.storage.system_file import SystemEvent
 from smdebug_lite.storage.trace_reader import TraceEvent
 

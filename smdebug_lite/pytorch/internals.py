@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -49,6 +49,15 @@ def unobserved() -> Iterator[None]:
         torch._C._DisableAutocast(),
     ):
         yield
+
+
+def local_block(spec: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape of this rank's part of a DTensor, and its offset in the whole."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    with unobserved():
+        size, offset = compute_local_shape_and_global_offset(spec.shape, spec.mesh, spec.placements)
+    return tuple(map(int, size)), tuple(map(int, offset))
 
 
 def run_while_compiling(function: Function) -> Function:

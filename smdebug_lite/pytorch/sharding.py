@@ -1,7 +1,7 @@
 """DTensors and FSDP2, seen from one rank.
 
 An operation on a DTensor may call a collective, which one rank alone must never do. So we only
-ever compute with the local tensor, and work out its place from the placements.
+ever compute with the local tensor, and ask torch for its place.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor, nn
 
 from smdebug_lite.capture.copier import Block
 from smdebug_lite.core.shards import Shard
 from smdebug_lite.exceptions import SMDebugTypeError
+from smdebug_lite.pytorch.internals import local_block
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -141,26 +141,14 @@ def _placement(spec: Any) -> _Placement:
     places = spec.mesh.get_coordinate()
     if places is None:  # This rank is no part of the mesh.
         return _Placement(spec.mesh.size(), False, False, None)
-    held: list[Any] = [range(size) for size in spec.shape]
-    blocks, is_first = 1, True
-    for placement, count, place in zip(spec.placements, spec.mesh.shape, places, strict=True):
-        if placement.is_partial() and count > 1:
-            return _Placement(1, True, False, None)
-        if not hasattr(placement, "dim"):
-            is_first &= place == 0
-            continue
-        blocks *= count
-        indices, runs = held[placement.dim], int(getattr(placement, "split_factor", 1))
-        # Where FSDP cuts what tensor parallelism has cut, it takes its part of each earlier part.
-        parts = [_chunk(_chunk(indices, runs, run), count, place) for run in range(runs)]
-        held[placement.dim] = np.concatenate(parts) if runs > 1 else parts[0]
-    if any(len(indices) and indices[-1] - indices[0] >= len(indices) for indices in held):
-        return _Placement(blocks, False, is_first, None)
-    offset = tuple(int(indices[0]) if len(indices) else 0 for indices in held)
-    shard = Shard(tuple(spec.shape), offset, tuple(map(len, held)))
-    return _Placement(blocks, False, is_first, shard)
-
-
-def _chunk(indices: Any, count: int, number: int) -> Any:
-    size = math.ceil(len(indices) / count)
-    return indices[number * size : (number + 1) * size]
+    cuts = list(zip(spec.placements, spec.mesh.shape, places, strict=True))
+    if any(placement.is_partial() and count > 1 for placement, count, _ in cuts):
+        return _Placement(1, True, False, None)
+    counts = [count if hasattr(placement, "dim") else 1 for placement, count, _ in cuts]
+    is_first = not any(place for placement, _, place in cuts if not hasattr(placement, "dim"))
+    # Where FSDP cuts what tensor parallelism has cut, only that later cut makes its runs one block.
+    runs = math.prod(int(getattr(placement, "split_factor", 1)) for placement in spec.placements)
+    if runs > 1 and runs != math.prod(counts[1:]):
+        return _Placement(math.prod(counts), False, is_first, None)
+    size, offset = local_block(spec)
+    return _Placement(math.prod(counts), False, is_first, Shard(tuple(spec.shape), offset, size))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.report.rows import Block, Column, Section, Table
-from smdebug_lite.rules.source import Source
 
 _IMPORTANCE, _HYPERPARAMETER = "feature_importance/", "hyperparameters/"
 _TOP = 20

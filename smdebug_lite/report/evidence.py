@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS
+from smdebug_lite.detectors.builtin.system import GPU
+from smdebug_lite.detectors.diagnosis.check import in_words, medians
+from smdebug_lite.detectors.findings import Finding
 from smdebug_lite.report import layers, timing
 from smdebug_lite.report.curves import Curves
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Chart, Column, Curve, HeatMap, Table
 from smdebug_lite.report.steps import PHASES
-from smdebug_lite.rules.builtin.system import GPU
-from smdebug_lite.rules.diagnosis.chart import in_words, medians
-from smdebug_lite.rules.findings import Finding
 
 # The methods of `Evidence` that draw each rule's finding.
 _DRAWINGS = {

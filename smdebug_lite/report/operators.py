@@ -6,11 +6,11 @@ import contextlib
 from collections import defaultdict
 from pathlib import Path
 
+from smdebug_lite.detectors.detector import counted
 from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.profiler.python_profilers import STATS_FILE
 from smdebug_lite.profiler.stats_file import Function, read_stats
 from smdebug_lite.report.rows import Block, Column, Missing, Table
-from smdebug_lite.rules.detector import counted
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.storage.trace_files import OnDamage, files_below
 from smdebug_lite.storage.trace_reader import (

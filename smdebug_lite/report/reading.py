@@ -10,16 +10,14 @@ from typing import Any
 import numpy as np
 
 from smdebug_lite.core.vitals import STEPS
+from smdebug_lite.detectors.builtin import DEFAULT, PROFILER_REPORT, PROFILER_RULES, members_of
+from smdebug_lite.detectors.diagnosis.rules import Diagnosis
+from smdebug_lite.detectors.engine import Engine, OnProgress
+from smdebug_lite.detectors.findings import Finding, Status, by_weight
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.report.saved import SavedTensors
 from smdebug_lite.report.steps import Axis, Steps
 from smdebug_lite.report.timeline import Timeline, naturally
-from smdebug_lite.rules.builtin import PROFILER_RULES
-from smdebug_lite.rules.catalog import DEFAULT, PROFILER_REPORT, RuleSpec, build
-from smdebug_lite.rules.diagnosis import diagnose
-from smdebug_lite.rules.diagnosis.rules import is_watched
-from smdebug_lite.rules.engine import Engine, OnProgress
-from smdebug_lite.rules.findings import Finding, Status, by_weight
-from smdebug_lite.rules.source import Source
 from smdebug_lite.storage.trace_files import warn_of_damage
 from smdebug_lite.trials.vitals import Vitals
 
@@ -39,10 +37,9 @@ class Reading:
     ) -> None:
         self.source, self.trial = source, source.trial
         self.timeline, self.saved = Timeline(), SavedTensors()
-        self.watched = is_watched(source)
-        default = [] if self.watched else build(RuleSpec(DEFAULT))
-        members = build(RuleSpec(PROFILER_REPORT, parameters or {}))
-        profiler = [member for member in members if isinstance(member, PROFILER_RULES)]
+        self.watched = source.run.is_watched()
+        default = [Diagnosis()] if self.watched else members_of(DEFAULT, {})
+        profiler = members_of(PROFILER_REPORT, parameters or {})
         if parameters is not None:
             default = [rule for rule in default if not isinstance(rule, PROFILER_RULES)]
         engine = Engine(
@@ -54,12 +51,11 @@ class Reading:
         self.timeline.operators.read_traces(source.profiler_dir, self.on_damage)
         self.profiler_findings = by_weight(d.finding for d in profiler if d.finding)
         asked = self.profiler_findings if parameters is not None else []
-        self.findings: list[Finding] = by_weight(
-            [*(d.finding for d in default if d.finding), *asked]
-        )
+        self.findings: list[Finding] = [finding for rule in default for finding in rule.findings()]
         if self.watched:
-            issues = [finding for finding in asked if finding.status is Status.ISSUES_FOUND]
-            self.findings = diagnose(self.trial, source.ended) + issues
+            self.findings += [finding for finding in asked if finding.status is Status.ISSUES_FOUND]
+        else:
+            self.findings = by_weight(self.findings + asked)
         self._tables: dict[tuple[str, str], Vitals] = {}
 
     def on_damage(self, path: Path, why: str) -> None:

@@ -7,12 +7,12 @@ import os
 from collections import Counter
 
 from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS
+from smdebug_lite.detectors.detector import counted
+from smdebug_lite.detectors.findings import Status
 from smdebug_lite.report.curves import TO_WATCH
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Column, Missing, Section, Table
 from smdebug_lite.report.wording import shown
-from smdebug_lite.rules.detector import counted
-from smdebug_lite.rules.findings import Status
 from smdebug_lite.storage import trace_layout
 
 _MAX_ROWS = 50

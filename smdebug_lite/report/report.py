@@ -7,18 +7,19 @@ import gc
 import html
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from smdebug_lite.core.log import logger
+from smdebug_lite.detectors import following
+from smdebug_lite.detectors.engine import OnProgress
+from smdebug_lite.detectors.findings import Finding
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugValueError
 from smdebug_lite.report.building import build_page
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rendering import render, require_extra
-from smdebug_lite.rules.engine import POLL_SECONDS, OnProgress
-from smdebug_lite.rules.findings import Finding
-from smdebug_lite.rules.source import Source
 from smdebug_lite.storage.s3.client import Unreachable
 from smdebug_lite.trials import Trial
 from smdebug_lite.trials.run import REMOTE_LOOK_SECONDS
@@ -47,7 +48,7 @@ class Report:
         on_progress: OnProgress | None = None,
     ) -> None:
         require_extra()
-        source = _source(run, profiler_dir)
+        source = Source(run, profiler_dir)
         source.require_data()
         reading = Reading(source, on_progress=on_progress)
         self.findings: list[Finding] = reading.findings
@@ -86,30 +87,35 @@ def follow(
     It waits for the run to appear. Until the end, an open page loads itself again.
     """
     require_extra()
-    file, source = writable(path), _source(run, profiler_dir)
-    pause = REMOTE_LOOK_SECONDS if source.store.remote else POLL_SECONDS
-    while not _patiently(lambda: source.run.job.workers or source.has_profiles()):
-        time.sleep(pause)
+    file, source = writable(path), Source(run, profiler_dir)
+    reports: list[Report] = []
+
+    def look() -> bool:
         source.refresh()
-    report = None
+        if not _patiently(source.has_begun):
+            return False
+        reports[:] = [report := _patiently(lambda: Report(run, profiler_dir))]
+        _write(file, render(report._page, 0 if report._ended else RELOAD_SECONDS))
+        on_write(report)
+        gc.collect()  # A run that was read refers to itself, and can hold much memory.
+        return report._ended
+
     try:
-        while True:
-            began = time.monotonic()
-            report = _patiently(lambda: Report(run, profiler_dir))
-            _write(file, render(report._page, 0 if report._ended else RELOAD_SECONDS))
-            on_write(report)
-            if report._ended:
-                return report
-            gc.collect()  # A run that was read refers to itself, and can hold much memory.
-            now = time.monotonic()
-            due = now + max(_LEAST_REST_SECONDS, _REST_FACTOR * (now - began))
-            with contextlib.suppress(Unreachable):
-                while time.monotonic() < due and not source.run.job.has_ended(look_now=False):
-                    time.sleep(pause)
+        following.follow(source, look, following.Pace(_REST_FACTOR, _LEAST_REST_SECONDS))
+        return reports[0]
     except KeyboardInterrupt:
-        if report is not None:
+        for report in reports:
             report.save(file)  # So that it no longer claims to be current.
         raise
+
+
+def page_of_rule(
+    source: Source, parameters: Mapping[str, Any] | None, live: bool
+) -> tuple[str, list[Finding]]:
+    """The page, and the profiler rules' findings. The run is opened anew, so any thread may ask."""
+    require_extra()
+    reading = Reading(Source(source.trial, source.profiler_path), parameters, source.ended)
+    return render(build_page(reading), RELOAD_SECONDS if live else 0), reading.profiler_findings
 
 
 def verdict_line(report: Report) -> str:
@@ -139,10 +145,6 @@ def _patiently(read: Callable[[], Result]) -> Result:
                 logger.warning("%s Trying again.", error)
             warned = True
             time.sleep(REMOTE_LOOK_SECONDS)
-
-
-def _source(run: PathLike | Trial, profiler_dir: PathLike | None) -> Source:
-    return Source(run, profiler_dir)
 
 
 def _write(file: Path, page: str) -> Path:

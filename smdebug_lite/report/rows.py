@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smdebug_lite.rules.findings import Finding
+from smdebug_lite.detectors.findings import Finding
 
 
 @dataclass

@@ -14,11 +14,11 @@ from functools import partial
 import numpy as np
 
 from smdebug_lite.core.records import SCALAR_PREFIX
+from smdebug_lite.detectors.detector import Detector
+from smdebug_lite.detectors.findings import Finding
+from smdebug_lite.detectors.saved import Saved
 from smdebug_lite.report import thinning
 from smdebug_lite.report.timeline import flat_rows
-from smdebug_lite.rules.detector import Detector
-from smdebug_lite.rules.findings import Finding
-from smdebug_lite.rules.saved import Saved
 
 QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 1)
 GRADIENTS, WEIGHTS, ACTIVATIONS, OTHERS, SCALARS = "gradient", "weight", "activation", "other", ""

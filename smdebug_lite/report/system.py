@@ -7,12 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smdebug_lite.report.curves import MEMORY, TO_PROFILE
-from smdebug_lite.report.reading import Reading
-from smdebug_lite.report.rows import Block, Chart, Column, Curve, Measure, Missing, Section, Table
-from smdebug_lite.report.timeline import Timeline
-from smdebug_lite.report.verdict import rules_table
-from smdebug_lite.rules.builtin.system import (
+from smdebug_lite.detectors.builtin.system import (
     CPU,
     GPU,
     GPU_MEMORY,
@@ -20,7 +15,12 @@ from smdebug_lite.rules.builtin.system import (
     CPUBottleneck,
     IOBottleneck,
 )
-from smdebug_lite.rules.profiles import percentiles
+from smdebug_lite.detectors.profiles import percentiles
+from smdebug_lite.report.curves import MEMORY, TO_PROFILE
+from smdebug_lite.report.reading import Reading
+from smdebug_lite.report.rows import Block, Chart, Column, Curve, Measure, Missing, Section, Table
+from smdebug_lite.report.timeline import Timeline
+from smdebug_lite.report.verdict import rules_table
 
 _METRICS = {
     CPU: ("CPU", "percent"),

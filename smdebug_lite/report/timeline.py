@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from smdebug_lite.core.phases import PHASE_OF_SPAN
+from smdebug_lite.detectors.detector import Detector
+from smdebug_lite.detectors.findings import Finding
+from smdebug_lite.detectors.profiles import Sample, stands_for, step_mode, step_of
 from smdebug_lite.report.operators import Operators, is_operator
-from smdebug_lite.rules.detector import Detector
-from smdebug_lite.rules.findings import Finding
-from smdebug_lite.rules.profiles import Sample, stands_for, step_mode, step_of
 from smdebug_lite.storage.trace_reader import TraceEvent, whole_number
 
 OVERALL = ""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from smdebug_lite.detectors.detector import counted
+from smdebug_lite.detectors.diagnosis.check import in_words
+from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Card, Column, Table, Verdict
 from smdebug_lite.rules.catalog import BUILT_IN
-from smdebug_lite.rules.detector import counted
-from smdebug_lite.rules.diagnosis.chart import in_words
-from smdebug_lite.rules.findings import Finding, Status
 
 _TITLES = {
     "GradientsNotCleared": "Gradients are never cleared",

@@ -20,12 +20,13 @@ from urllib.parse import quote, unquote, urlsplit
 
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.values import to_float
+from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.exceptions import SMDebugRuntimeError, SMDebugTypeError, SMDebugValueError
 from smdebug_lite.rules import sns
-from smdebug_lite.rules.findings import Finding, Status
 from smdebug_lite.storage.attempts import read_attempts
+from smdebug_lite.storage.places import open_store
 from smdebug_lite.storage.stop_request import request_stop
-from smdebug_lite.storage.store import Store, open_store
+from smdebug_lite.storage.store import Store
 
 # How long the actions may take, once the rules are done.
 PATIENCE_SECONDS = 60.0
@@ -227,7 +228,9 @@ class Dispatcher:
 
     def __init__(self, run: str, stop: Callable[[Finding], str] | None = None) -> None:
         self._run, self._stop = run, stop
-        self._started: dict[int, list[tuple[threading.Thread, dict[str, Any]]]] = {}
+        self._started: dict[
+            tuple[str, str | None], list[tuple[threading.Thread, dict[str, Any]]]
+        ] = {}
 
     def start(self, finding: Finding, actions: Iterable[AnyAction]) -> None:
         """Set off these actions, if the finding is an issue. Returns at once."""
@@ -242,20 +245,23 @@ class Dispatcher:
                 thread.start()
             except RuntimeError:  # Python is exiting, and some versions start no thread then.
                 thread.run()
-            self._started.setdefault(id(finding), []).append((thread, outcome))
+            self._started.setdefault((finding.rule, finding.part_of), []).append((thread, outcome))
 
     def finish(self, findings: Iterable[Finding]) -> list[Finding]:
         """Wait for the actions, and give the findings with their outcomes."""
         deadline, result = time.monotonic() + PATIENCE_SECONDS, []
         for finding in findings:
             outcomes = []
-            for thread, outcome in self._started.pop(id(finding), ()):
+            for thread, outcome in self._started.pop((finding.rule, finding.part_of), ()):
                 if thread.is_alive():
                     thread.join(max(0.0, deadline - time.monotonic()))
                 if thread.is_alive():
                     _fail(finding, outcome, f"It had not returned after {PATIENCE_SECONDS:g} s.")
                 outcomes.append(dict(outcome))
             result.append(dataclasses.replace(finding, actions=(*finding.actions, *outcomes)))
+        for started in self._started.values():  # Of findings that the rest of the run took back.
+            for thread, _ in started:
+                thread.join(max(0.0, deadline - time.monotonic()))
         return result
 
     def _act(self, action: AnyAction, finding: Finding, outcome: dict[str, Any]) -> None:

@@ -9,21 +9,26 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from smdebug_lite.core.values import closest, split_patterns
+from smdebug_lite.detectors.builtin import (
+    DEFAULT,
+    PROFILER_REPORT,
+    PROFILER_RULES,
+    SETS,
+    TENSOR_RULES,
+    members_of,
+)
+from smdebug_lite.detectors.detector import Detector
+from smdebug_lite.detectors.diagnosis.rules import VITALS_RULES
 from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
 from smdebug_lite.rules.actions import AnyAction, StopTraining, as_actions
-from smdebug_lite.rules.builtin import DEFAULT_RULES, PROFILER_RULES, TENSOR_RULES
-from smdebug_lite.rules.builtin.pages import PROFILER_REPORT, ReportPage
 from smdebug_lite.rules.custom import CustomProfilerRule, CustomRule
-from smdebug_lite.rules.detector import Detector
-from smdebug_lite.rules.diagnosis.rules import VITALS_RULES
+from smdebug_lite.rules.pages import CreateXgboostReport, ReportPage
 from smdebug_lite.rules.rule import Rule
 
-DEFAULT = "Default"
-
-BUILT_IN = {kind.__name__: kind for kind in (*TENSOR_RULES, *PROFILER_RULES, *VITALS_RULES)}
-
-# Names that stand for several rules, and take `<Rule>_<parameter>`.
-SETS = {PROFILER_REPORT: PROFILER_RULES, DEFAULT: DEFAULT_RULES}
+BUILT_IN: dict[str, type[Detector]] = {
+    kind.__name__: kind
+    for kind in (*TENSOR_RULES, CreateXgboostReport, *PROFILER_RULES, *VITALS_RULES)
+}
 
 _FROM_FILE = re.compile(r"(.+?\.py)(?::([^:]*)(?::(.*))?)?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w-]*)\s*=(.*)", re.DOTALL)
@@ -90,7 +95,11 @@ def build(spec: RuleSpec) -> list[Detector]:
         kind = CustomProfilerRule if spec.profiler else CustomRule
         detector: Detector = kind(spec.rule, source, spec.parameters)
     elif (name := known_name(spec.rule)) in SETS:
-        return _members(name, spec)
+        members = members_of(name, spec.parameters, spec.name)
+        if name == PROFILER_REPORT:
+            members.append(ReportPage(spec.parameters))
+            members[-1].part_of = members[0].part_of
+        return members
     else:
         detector = BUILT_IN[name](spec.parameters)
     detector.name = spec.name or detector.name
@@ -134,25 +143,3 @@ def _canonical(name: str) -> str | None:
     """A built-in rule's name, given in any letter case or as its function in `rule_configs`."""
     folded = name.strip().replace("_", "").lower()
     return next((known for known in (*BUILT_IN, *SETS) if known.lower() == folded), None)
-
-
-def _members(name: str, spec: RuleSpec) -> list[Detector]:
-    known = {
-        f"{kind.__name__}_{key}": (kind, key) for kind in SETS[name] for key in kind.parameters()
-    }
-    by_folded = {key.lower(): target for key, target in known.items()}
-    given: dict[type[Detector], dict[str, Any]] = {kind: {} for kind in SETS[name]}
-    for key, value in spec.parameters.items():
-        if key.lower() not in by_folded:
-            raise SMDebugValueError(
-                f"{name} has no parameter {key!r:.80}.{closest(key, known)} It takes "
-                "<Rule>_<parameter>, as in CPUBottleneck_threshold."
-            )
-        kind, own = by_folded[key.lower()]
-        given[kind][own] = value
-    members = [kind(parameters) for kind, parameters in given.items()]
-    if name == PROFILER_REPORT:
-        members.append(ReportPage(spec.parameters))
-    for member in members:
-        member.part_of = spec.name or name
-    return members

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
+from smdebug_lite.detectors.detector import Detector
+from smdebug_lite.detectors.diagnosis.rules import Diagnosis
+from smdebug_lite.detectors.engine import Engine, OnProgress
+from smdebug_lite.detectors.findings import Finding, by_weight
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.rules.actions import Dispatcher, as_actions
 from smdebug_lite.rules.catalog import actions_of, as_specs, build
-from smdebug_lite.rules.detector import Detector
-from smdebug_lite.rules.diagnosis import diagnose
-from smdebug_lite.rules.diagnosis.rules import Pace, is_watched
-from smdebug_lite.rules.engine import POLL_SECONDS, Engine, OnProgress
-from smdebug_lite.rules.findings import Finding, Status, by_weight
-from smdebug_lite.rules.source import Source
 from smdebug_lite.trials import Trial
 
 
@@ -58,56 +55,27 @@ def check(
         if on_finding:
             on_finding(finding)
 
-    engine = Engine(source, list(to_do), deliver, on_progress)
-    try:
-        while not (watched := rules is None and is_watched(source)):
-            engine.advance()
-            if not follow or (engine.done and not (rules is None and is_watched(source))):
-                break
-            time.sleep(POLL_SECONDS)
-    except KeyboardInterrupt:
-        if not follow:
-            raise
-        raise Interrupted(by_weight(dispatcher.finish(engine.finish()))) from None
-    if watched:
-        return _diagnose(source, follow, dispatcher, actions, on_finding or (lambda finding: None))
-    return by_weight(dispatcher.finish(engine.finish()))
+    def is_for_diagnosis() -> bool:
+        return rules is None and source.run.is_watched()
 
+    def run_rules(detectors: list[Detector], until: Callable[[], bool] = bool) -> Engine:
+        engine = Engine(source, detectors, deliver, on_progress)
+        try:
+            engine.follow(until=until) if follow else engine.advance()
+        except KeyboardInterrupt:
+            if not follow:
+                raise
+            raise Interrupted(conclude(engine)) from None
+        return engine
 
-def _diagnose(
-    source: Source,
-    follow: bool,
-    dispatcher: Dispatcher,
-    actions: Any,
-    on_finding: Callable[[Finding], None],
-) -> list[Finding]:
-    told: dict[str, Finding] = {}
-    pace = Pace()
+    def conclude(engine: Engine) -> list[Finding]:
+        findings = dispatcher.finish(engine.finish())
+        return findings if diagnosis in to_do else by_weight(findings)
 
-    def examine() -> list[Finding]:
-        findings = diagnose(source.trial, source.ended)
-        for finding in findings:
-            if finding.status is Status.ISSUES_FOUND and finding.rule not in told:
-                told[finding.rule] = finding
-                dispatcher.start(finding, as_actions(actions))
-                on_finding(finding)
-        return findings
-
-    def with_actions(findings: list[Finding]) -> list[Finding]:
-        outcomes = {finding.rule: finding.actions for finding in dispatcher.finish(told.values())}
-        return [replace(finding, actions=outcomes.get(finding.rule, ())) for finding in findings]
-
-    source.refresh()
-    try:
-        while follow and not source.ended:
-            if pace.is_due():
-                examine()
-                pace.rest()
-            time.sleep(POLL_SECONDS)
-            source.refresh()
-    except KeyboardInterrupt:
-        raise Interrupted(with_actions(examine())) from None
-    findings = examine()
-    if findings[0].status is not Status.ISSUES_FOUND:
-        on_finding(findings[0])
-    return with_actions(findings)
+    diagnosis = Diagnosis()
+    if not is_for_diagnosis():  # A run that has yet to appear may turn out to be.
+        engine = run_rules(list(to_do), until=is_for_diagnosis)
+    if is_for_diagnosis():
+        to_do[diagnosis] = as_actions(actions)
+        engine = run_rules([diagnosis])
+    return conclude(engine)

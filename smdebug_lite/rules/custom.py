@@ -13,6 +13,10 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from smdebug_lite.core.values import closest, to_list
+from smdebug_lite.detectors.builtin.system import TO_PROFILE
+from smdebug_lite.detectors.detector import Detector, counted
+from smdebug_lite.detectors.findings import Finding
+from smdebug_lite.detectors.profiles import step_mode, step_of
 from smdebug_lite.exceptions import (
     InsufficientInformationForRuleInvocation,
     NoMoreData,
@@ -23,10 +27,6 @@ from smdebug_lite.exceptions import (
     SMDebugValueError,
     StepNotYetAvailable,
 )
-from smdebug_lite.rules.builtin.system import TO_PROFILE
-from smdebug_lite.rules.detector import Detector, counted
-from smdebug_lite.rules.findings import Finding
-from smdebug_lite.rules.profiles import step_mode, step_of
 from smdebug_lite.rules.rule import Rule
 from smdebug_lite.rules.rule_invoker import UNAVAILABLE
 from smdebug_lite.storage.trace_reader import TraceEvent

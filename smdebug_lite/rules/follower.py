@@ -10,10 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from smdebug_lite.detectors.engine import Engine, error_finding
+from smdebug_lite.detectors.findings import Finding
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.rules.catalog import RuleSpec, build
-from smdebug_lite.rules.engine import POLL_SECONDS, Engine, error_finding
-from smdebug_lite.rules.findings import Finding
-from smdebug_lite.rules.source import Source
 
 _NICENESS = 10
 _SIGN_OF_LIFE_SECONDS = 1.0
@@ -39,8 +39,7 @@ def follow(
     try:
         source = Source(run, profiler_dir, supervised=True)
         engine = Engine(source, detectors, lambda _, finding: tell(finding), on_progress)
-        while not engine.done:
-            engine.advance(job_is_gone.wait(POLL_SECONDS))
+        engine.follow(job_is_gone)
         engine.finish()
     except Exception as error:  # The run itself cannot be read.
         for detector in detectors:

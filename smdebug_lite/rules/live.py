@@ -15,9 +15,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from smdebug_lite.detectors.findings import Finding, Status, by_weight, plain
 from smdebug_lite.rules.actions import Dispatcher
 from smdebug_lite.rules.catalog import RuleSpec, actions_of, build
-from smdebug_lite.rules.findings import Finding, Status, by_weight, plain
 from smdebug_lite.rules.follower import follow
 from smdebug_lite.storage.children import start_python
 

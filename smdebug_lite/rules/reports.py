@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.exceptions import RuleEvaluationConditionMet
 from smdebug_lite.rules.catalog import RuleSpec, build
 from smdebug_lite.rules.checking import check
-from smdebug_lite.rules.findings import Finding, Status
 from smdebug_lite.rules.rule import Rule
 
 __all__ = ["CreateXgboostReport", "ProfilerReport"]

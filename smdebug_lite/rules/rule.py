@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 from smdebug_lite.core.log import logger
+from smdebug_lite.detectors.findings import Finding, Status, plain
 from smdebug_lite.exceptions import (
     RuleEvaluationConditionMet,
     SMDebugNotImplementedError,
@@ -14,7 +15,6 @@ from smdebug_lite.exceptions import (
     TensorUnavailableForStep,
 )
 from smdebug_lite.rules.actions import Dispatcher, parse_actions
-from smdebug_lite.rules.findings import Finding, Status, plain
 from smdebug_lite.trials import Tensor, Trial, no_refresh
 
 

@@ -9,8 +9,8 @@ import threading
 from typing import Any
 
 from smdebug_lite.core import environment
+from smdebug_lite.detectors.findings import Finding
 from smdebug_lite.exceptions import SMDebugRuntimeError
-from smdebug_lite.rules.findings import Finding
 
 TOPIC = "SMDebugRules"
 

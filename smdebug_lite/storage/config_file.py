@@ -7,10 +7,11 @@ letter case. Nothing in a config is ever evaluated.
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from typing import Any
+
+import rapidjson
 
 from smdebug_lite.core.values import JsonObject
 from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugTypeError, SMDebugValueError
@@ -18,12 +19,25 @@ from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugTypeError, 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_DEPTH = 32
 
-# Strings come first in each pattern, so that what lies inside one is never touched. They may end
-# at the end of the text, which keeps the scan linear on a cut-off file.
-_STRING = r'("(?:\\.|[^"\\])*"?)'
-_COMMENT = re.compile(_STRING + r"|(?://|#)[^\r\n]*|/\*.*?(?:\*/|\Z)|[\u00a0\x1a]", re.DOTALL)
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])", re.DOTALL)
-_CONSTANT = re.compile(_STRING + r"|\b(?ai:true|false|null|none)\b", re.DOTALL)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_be", "utf_16_le", "utf_32", "cp1252"]
+# What people who know Python write, and what an editor leaves. Strings come first, and so stay.
+_SPELLINGS = {"#": "//", "none": "null", "\r": "\n", "\u00a0": " ", "\x1a": " "}
+_SPELLED = re.compile(
+    r'("(?:\\.|[^"\\\r\n])*"?)|[#\u00a0\x1a]|\r(?!\n)|\b(?ai:true|false|null|none)\b'
+)
+_FIXES = {
+    "escape": "Write each backslash in a path or a regex twice.",
+    "encoding in string": "Close the quotes on the line where they open, with no tab between them.",
+    "followed by other": "All settings belong inside one pair of curly braces.",
+}
+
+
+class _Decoder(rapidjson.Decoder):
+    def start_object(self) -> list[tuple[str, Any]]:
+        return []
+
+    def end_object(self, pairs: Any) -> JsonObject:
+        return JsonObject(pairs)
 
 
 def read_config(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
@@ -42,28 +56,22 @@ def read_config(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
         ) from None
     if len(data) > MAX_CONFIG_BYTES:
         raise SMDebugValueError(f"The {where} is over the limit of 1 MiB. Is it the right file?")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return parse_config(text, where)
+    from charset_normalizer import from_bytes  # Most jobs have no config.
+
+    if (text := from_bytes(data, cp_isolation=_ENCODINGS, threshold=9).best()) is None:
+        raise SMDebugValueError(f"The {where} is not text. Save it as UTF-8.")
+    return parse_config(str(text), where)
 
 
 def parse_config(text: str, where: str) -> dict[str, Any]:
     """Return the JSON object in `text`. `where` says in errors where the text came from."""
-    for pattern in (_COMMENT, _TRAILING_COMMA):
-        text = pattern.sub(_blank_unless_string, text)
-    text = _CONSTANT.sub(lambda match: match[1] or match[0].lower().replace("none", "null"), text)
-    if not text.strip():
-        raise SMDebugValueError(f"The {where} is empty. It must hold a JSON object, such as {{}}.")
+    text = _SPELLED.sub(lambda m: m[1] or _SPELLINGS.get(m[0].lower(), m[0].lower()), text)
+    data = text.encode(errors="replace")
     try:
-        value = json.loads(text, object_pairs_hook=JsonObject)
+        value = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(data)
         _check_depth(value)
-    except json.JSONDecodeError as error:
-        raise SMDebugValueError(
-            f"The {where} is not valid JSON at line {error.lineno}, column {error.colno}: "
-            f"{error.msg}. {_how_to_fix(error)}"
-        ) from None
+    except rapidjson.JSONDecodeError as error:
+        raise SMDebugValueError(f"The {where} {_what_is_wrong(data, str(error))}") from None
     except (RecursionError, ValueError):
         raise SMDebugValueError(
             f"The {where} is nested too deeply (over {MAX_CONFIG_DEPTH} levels) or holds an "
@@ -83,23 +91,21 @@ def _check_depth(value: object, depth: int = 0) -> None:
             _check_depth(item, depth + 1)
 
 
-def _how_to_fix(error: json.JSONDecodeError) -> str:
-    rest = error.doc[error.pos :].strip()
+def _what_is_wrong(data: bytes, error: str) -> str:
+    place, _, cause = error.partition(": ")
+    offset = int(place.rpartition(" ")[2])
+    before, rest = (
+        part.decode(errors="replace") for part in (data[:offset], data[offset:].strip())
+    )
+    if "is empty" in cause:
+        return "is empty. It must hold a JSON object, such as {}."
+    fix = "Keys and text need straight double quotes, and entries a comma between them."
     if rest.startswith("```"):
-        return "Remove the Markdown lines with ``` around it."
-    if "escape" in error.msg:
-        return "Write each backslash in a path or a regex twice."
-    if not rest or "Unterminated" in error.msg:
-        return "It ends too early: close each quote and bracket."
-    if "control character" in error.msg:
-        return "Close the quotes on the line where they open, with no tab between them."
-    if "Extra data" in error.msg:
-        return "All settings belong inside one pair of curly braces."
-    if not error.doc[: error.pos].strip():
-        return f"It must begin with {{, not with {rest.splitlines()[0]!r:.40}."
-    return "Keys and text need straight double quotes, and entries a comma between them."
-
-
-def _blank_unless_string(match: re.Match[str]) -> str:
-    # Blanks of the same length keep the line and column of a later error true.
-    return match[1] or re.sub(r"[^\n]", " ", match[0])
+        fix = "Remove the Markdown lines with ``` around it."
+    elif not rest:
+        fix = "It ends too early: close each quote and bracket."
+    elif not before.strip():
+        fix = f"It must begin with {{, not with {rest.splitlines()[0]!r:.40}."
+    fix = next((known for words, known in _FIXES.items() if words in cause), fix)
+    *lines, last = before.split("\n")
+    return f"is not valid JSON at line {len(lines) + 1}, column {len(last) + 1}: {cause} {fix}"

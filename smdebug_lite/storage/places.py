@@ -1,14 +1,12 @@
-"""Local folders to write into, for locations that may be in S3."""
+"""For a location that may be in S3: the store to read, and a local folder to write into."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import tempfile
 from typing import TYPE_CHECKING
 
 from smdebug_lite.core import environment
-from smdebug_lite.storage.store import LocalStore, is_remote
+from smdebug_lite.storage.store import LocalStore, Store, is_remote
 
 if TYPE_CHECKING:
     from smdebug_lite.storage.s3.hold import Hold
@@ -67,15 +65,10 @@ def to_follow(where: str, world_size: int) -> str:
     return local_side(where).root if alone else where
 
 
-def users_folder(name: str) -> str | None:
-    """A folder of this user's alone, in the cache or else among the temporary files. It is made."""
-    owner = getattr(os, "getuid", lambda: 0)()
-    cache = os.environ.get(environment.CACHE_HOME) or os.path.expanduser("~/.cache")
-    for in_cache in (True, False):
-        with contextlib.suppress(OSError):
-            spare = f"smdebug_lite-{owner}-{name}"
-            parts = (cache, "smdebug_lite", name) if in_cache else (tempfile.gettempdir(), spare)
-            os.makedirs(folder := os.path.join(*parts), 0o700, exist_ok=True)
-            if os.access(folder, os.W_OK) and os.stat(folder).st_uid == owner:
-                return folder
-    return None
+def open_store(where: str) -> Store:
+    """The store at a `location`."""
+    if is_remote(where):
+        from smdebug_lite.storage.s3.store import S3Store
+
+        return S3Store(where)
+    return LocalStore(where)

@@ -53,15 +53,6 @@ def local_path(name: str, path: object) -> str:
     return _absolute(name, path, "and has to be on this machine.")
 
 
-def open_store(where: str) -> Store:
-    """The store at a `location`."""
-    if is_remote(where):
-        from smdebug_lite.storage.s3.store import S3Store
-
-        return S3Store(where)
-    return LocalStore(where)
-
-
 def too_long() -> OSError:
     """The error for a file past `MAX_FILE_BYTES`."""
     return OSError(errno.EFBIG, f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")

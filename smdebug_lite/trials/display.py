@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from smdebug_lite.trials.trial import Trial
+from smdebug_lite.core.modes import ModeKeys
+from smdebug_lite.core.vitals import STEPS
+from smdebug_lite.trials.run import Run
 
 _LISTED = 200
 _WIDTH, _HEIGHT = 320, 48
 
 
-def trial_html(trial: Trial) -> str:
+def run_html(run: Run) -> str:
     """A table of what the run holds."""
-    vitals, names, steps = trial.vitals(), trial.tensor_names(), trial.steps()
-    workers = len(trial.workers())
-    state = "ended" if trial.loaded_all_steps else "not ended"
+    run.vitals.refresh()
+    vitals, names = run.vitals.table(STEPS, None), sorted(run.tensor_names())
+    workers, steps = len(run.workers()), run.steps(ModeKeys.GLOBAL, incomplete=False)
+    state = "ended" if run.ended else "not ended"
     rows = {"Job": escape(f"{state}, {workers} worker{'s' * (workers != 1)}")}
     rows["Saved steps"] = f"{len(steps):,}, from {steps[0]:,} to {steps[-1]:,}" if steps else "none"
     if len(vitals):
         rows["Watched steps"] = f"{len(vitals):,}"
         rows["Loss"] = _curve(vitals["loss"][vitals["has_loss"] > 0])
-    if incidents := trial.incidents()[:_LISTED]:
+    if incidents := run.incidents()[:_LISTED]:
         lines = (f"step {incident.step}: {incident.message}" for incident in incidents)
         rows["Incidents"] = "<br>".join(map(escape, lines))
-    if faults := trial.faults():
+    if faults := run.faults():
         rows["Lost"] = escape(", ".join(f"{count} {kind}" for kind, count in faults.items()))
     listed = "<br>".join([*map(escape, names[:_LISTED]), *["..."] * (len(names) > _LISTED)])
     rows["Tensors"] = f"<details><summary>{len(names):,}</summary>{listed}</details>"
@@ -36,7 +37,7 @@ def trial_html(trial: Trial) -> str:
     body = "".join(f"<tr>{cell(label)}{cell(value)}</tr>" for label, value in rows.items())
     # The classes keep a notebook from reading dollar signs in names as mathematics.
     opening = '<div class="tex2jax_ignore mathjax_ignore">'
-    return f"{opening}<b>{escape(trial.path)}</b><table>{body}</table></div>"
+    return f"{opening}<b>{escape(run.store.root)}</b><table>{body}</table></div>"
 
 
 def _curve(loss: np.ndarray) -> str:

@@ -10,7 +10,8 @@ from itertools import islice
 
 from smdebug_lite.exceptions import SMDebugFileNotFoundError
 from smdebug_lite.storage import layout, trace_layout
-from smdebug_lite.storage.store import LocalStore, Store, open_store
+from smdebug_lite.storage.places import open_store
+from smdebug_lite.storage.store import LocalStore, Store
 
 _SIGNS_OF_A_RUN = (
     layout.RUN_FILE,

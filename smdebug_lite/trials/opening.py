@@ -6,7 +6,8 @@ import os
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from smdebug_lite.core.values import to_float
-from smdebug_lite.storage.store import S3, is_remote, location, open_store
+from smdebug_lite.storage.places import open_store
+from smdebug_lite.storage.store import S3, is_remote, location
 from smdebug_lite.trials.finding import require_run
 from smdebug_lite.trials.trial import LocalTrial, S3Trial, StepRange
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 import time
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import starmap
 
+from smdebug_lite.core.collection import CAPTURES
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
@@ -21,13 +22,14 @@ from smdebug_lite.exceptions import (
     StepUnavailable,
 )
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.attempts import attempt_names
+from smdebug_lite.storage.attempts import attempt_names, read_attempts
 from smdebug_lite.storage.incidents import read_incidents
 from smdebug_lite.storage.index import check_format
 from smdebug_lite.storage.run_folder import read_format_version
 from smdebug_lite.storage.series import SeriesReader
 from smdebug_lite.storage.step_reader import TensorReader
 from smdebug_lite.storage.store import Store
+from smdebug_lite.storage.vitals import workers_with_vitals
 from smdebug_lite.trials.index_watcher import IndexFile, IndexWatcher
 from smdebug_lite.trials.job import Job
 from smdebug_lite.trials.scalars import Series
@@ -105,7 +107,27 @@ class Run:
         """Every worker that has left a trace."""
         with_scalars = (worker for by_worker in self._scalars.values() for worker in by_worker)
         unread = self._unread.workers if self._unread else ()
-        return sorted({*self.job.workers, *self._reached, *with_scalars, *unread})
+        return sorted(
+            {
+                *self.job.workers,
+                *self._reached,
+                *with_scalars,
+                *unread,
+                *workers_with_vitals(self.store),
+            }
+        )
+
+    def is_watched(self) -> bool:
+        """Whether the flight recorder writes it. Its collection comes before its vitals."""
+        return CAPTURES in self.job.collections or bool(workers_with_vitals(self.store))
+
+    def faults(self) -> dict[str, int]:
+        """How much the recorder lost, by kind, over all workers and attempts."""
+        total: Counter[str] = Counter()
+        attempts = {f"{a.number} {a.worker}": a for a in read_attempts(self.store)}
+        for attempt in attempts.values():  # Once each, whatever copies lie beside it.
+            total.update(attempt.faults)
+        return dict(total)
 
     def incidents(self) -> list[Incident]:
         """Every worker's incidents so far."""

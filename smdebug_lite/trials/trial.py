@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-from collections import Counter
 from collections.abc import Iterable
 
 from smdebug_lite.core.collection import Collection
@@ -20,9 +19,8 @@ from smdebug_lite.exceptions import (
     StepNotYetAvailable,
     TensorUnavailable,
 )
-from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.store import Store, location, open_store
-from smdebug_lite.storage.vitals import workers_with_vitals
+from smdebug_lite.storage.places import open_store
+from smdebug_lite.storage.store import Store, location
 from smdebug_lite.trials.finding import require_run
 from smdebug_lite.trials.run import NO_END, REMOTE_LOOK_SECONDS, Run, step_number
 from smdebug_lite.trials.steps import StepState
@@ -57,9 +55,10 @@ class Trial:
         )
 
     def _repr_html_(self) -> str:
-        from smdebug_lite.trials.display import trial_html  # Readers import fast without it.
+        from smdebug_lite.trials.display import run_html  # Readers import fast without it.
 
-        return trial_html(self)
+        self.maybe_refresh()
+        return run_html(self._run)
 
     @property
     def dynamic_refresh(self) -> bool:
@@ -145,7 +144,7 @@ class Trial:
     def workers(self) -> list[str]:
         """The sorted names of the workers that have saved tensors, scalars or vitals."""
         self.maybe_refresh()
-        return sorted({*self._run.workers(), *workers_with_vitals(self._run.store)})
+        return self._run.workers()
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         """The saved steps, in order. A step is complete once every worker has passed it."""
@@ -189,11 +188,7 @@ class Trial:
 
     def faults(self) -> dict[str, int]:
         """How much the recorder lost, by kind, over all workers and attempts. Empty if nothing."""
-        total: Counter[str] = Counter()
-        attempts = {f"{a.number} {a.worker}": a for a in read_attempts(self._run.store)}
-        for attempt in attempts.values():  # Once each, whatever copies lie beside it.
-            total.update(attempt.faults)
-        return dict(total)
+        return self._run.faults()
 
     def vitals(self, table: str = STEPS, worker: str | None = None) -> Vitals:
         """A table that `watch` recorded: "steps", "evaluation", "parameters" or "activations"."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,8 @@ _EMPTY = {
     ACTIVATIONS: Layout(ACTIVATIONS, ActivationVitals._fields),
 }
 
+# With `holds_few`: how many rows a table gets, and how many steps in a row its sample has.
+_MOST_ROWS = {STEPS: (1 << 15, 32), PARAMETERS: (512, 4), ACTIVATIONS: (512, 4)}
 _STEP_COLUMNS = ("global_step", "step")
 
 Blocks = list[tuple[Layout, list[np.ndarray]]]
@@ -97,12 +101,23 @@ class Vitals:
 
 
 class VitalsFollower:
-    """Holds the vitals of the global steps in `kept`, and reads on when asked."""
+    """Holds the vitals of the global steps in `kept`, and reads on when asked.
+
+    With `holds_few`, a long table keeps its first rows, its latest, and a sample of those between.
+    """
 
     def __init__(self, store: Store, on_damage: Callable[[str, str], None], kept: range) -> None:
-        self._reader, self._kept = VitalsReader(store, on_damage), kept
+        self.holds_few = self._has_thinned = False
+        self._new_reader, self._kept = partial(VitalsReader, store, on_damage), kept
+        self._reader = self._new_reader()
         self._tables: dict[str, dict[str, dict[tuple[Any, ...], Any]]] = {}
         self._wholes: dict[tuple[Any, ...], Wholes] = {}
+
+    def hold_all(self) -> None:
+        """Have the next `refresh` read again what was left out."""
+        if self._has_thinned:
+            self._reader, self._tables, self._wholes = self._new_reader(), {}, {}
+        self.holds_few = self._has_thinned = False
 
     def refresh(self) -> bool:
         """Take in new rows, and say whether there were any."""
@@ -112,7 +127,10 @@ class VitalsFollower:
             steps = rows["global_step"]
             kept = (steps >= self._kept.start) & (steps < self._kept.stop)
             rows = rows if kept.all() else rows[kept]
-            by_layout.setdefault(_kind(layout), (layout, []))[1].append(rows)
+            (held := by_layout.setdefault(_kind(layout), (layout, []))[1]).append(rows)
+            most, in_a_row = _MOST_ROWS.get(layout.table, (math.inf, 0))
+            if self.holds_few and sum(map(len, held)) > most:
+                held[:], self._has_thinned = [_thinned(_join(held), in_a_row, int(most))], True
             self._wholes.clear()
             found = True
         return found
@@ -145,6 +163,15 @@ class VitalsFollower:
             parts = (_join(table[key[1]][1]) for table in tables if key[1] in table)
             self._wholes[key] = Wholes(layout, parts)
         return self._wholes[key]
+
+
+def _thinned(rows: np.ndarray, in_a_row: int, most: int) -> np.ndarray:
+    """The sample goes by the steps' numbers, so that all workers keep the same."""
+    first, latest = most // 8, most // 2
+    steps, period = rows["step"][first:-latest], 2 * in_a_row
+    while (kept := steps % period < in_a_row).sum() > most // 4 and period < steps.max():
+        period *= 2
+    return np.concatenate([rows[:first], rows[first:-latest][kept], rows[-latest:]])
 
 
 def _kind(layout: Layout) -> tuple[Any, ...]:

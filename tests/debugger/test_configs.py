@@ -12,9 +12,9 @@ from botocore.validate import ParamValidator
 
 from smdebug_lite import debugger
 from smdebug_lite.debugger import Rule, rule_configs
+from smdebug_lite.detectors.builtin import PROFILER_RULES, TENSOR_RULES
 from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.profiler.config import parse_profiler_config
-from smdebug_lite.rules.builtin import PROFILER_RULES, TENSOR_RULES
 from smdebug_lite.rules.catalog import BUILT_IN, as_specs, build
 
 LINES = Path(__file__).with_name("sdk_answers.jsonl").read_text().splitlines()

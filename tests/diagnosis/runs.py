@@ -5,13 +5,14 @@ import time
 import numpy as np
 
 from smdebug_lite.core.vitals import STEP_LAYOUT, Incident, StepVitals
+from smdebug_lite.detectors.diagnosis.examination import Examination
 from smdebug_lite.rules import Status
-from smdebug_lite.rules.diagnosis import diagnose
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.incidents import write_incident
 from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.storage.vitals import VitalsWriter, row_type
 from smdebug_lite.trials import create_trial
+from smdebug_lite.trials.trial import run_of
 from tests.trials.runs import Worker
 
 PHASES = ("data", "forward", "backward", "optimizer", "inference", "other", "communication")
@@ -62,7 +63,12 @@ class Run:
         return self
 
     def diagnosis(self, ended=True):
-        return diagnose(create_trial(self.path), ended)
+        return diagnose(self.path, ended)
 
     def issues(self, ended=True):
         return [(f.rule, f.step) for f in self.diagnosis(ended) if f.status is Status.ISSUES_FOUND]
+
+
+def diagnose(path, ended):
+    """The diagnosis as it would be at this moment of the job, or after it."""
+    return Examination(run_of(create_trial(path)), ended).verdict()

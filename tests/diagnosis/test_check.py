@@ -3,9 +3,9 @@ import json
 import numpy as np
 
 from smdebug_lite.cli import main
+from smdebug_lite.detectors.builtin import PROFILER_RULES, TENSOR_RULES
+from smdebug_lite.detectors.diagnosis.rules import RULE_NAMES
 from smdebug_lite.rules import check
-from smdebug_lite.rules.builtin import PROFILER_RULES, TENSOR_RULES
-from smdebug_lite.rules.diagnosis import RULE_NAMES
 from tests.diagnosis.runs import falling
 
 DIVERGING = np.r_[falling(100), np.full(40, 50.0)]

@@ -6,9 +6,8 @@ import sys
 import pytest
 
 from smdebug_lite.rules import Finding, Status
-from smdebug_lite.rules.diagnosis import diagnose
-from smdebug_lite.trials import create_trial
 from suite.scoring import HEALTHY, cases, diagnosis_of
+from tests.diagnosis.runs import diagnose
 from tests.scripts import ROOT
 
 # Whether these fire depends on how busy the machine is. test_checks.py gives them fixed times.
@@ -39,7 +38,7 @@ def test_the_cause_and_the_place_are_named(framework, patterns, tmp_path):
         findings = [finding for finding in diagnosis_of(run) if finding.rule not in TIMED]
         assert case.is_met_by(findings) if findings else case.rule == HEALTHY, (run.name, findings)
         if case.rule == HEALTHY:
-            live = {finding.rule for finding in diagnose(create_trial(run), ended=False)}
+            live = {finding.rule for finding in diagnose(run, ended=False)}
             assert live <= {"Diagnosis", *TIMED}, run.name
 
 

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from benchmarks import report as long_run
 from smdebug_lite import modes
 from smdebug_lite.core.vitals import STEP_LAYOUT
+from smdebug_lite.detectors.builtin import values
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.report import Report, thinning
 from smdebug_lite.report.curves import Curves
 from smdebug_lite.report.evidence import Evidence
@@ -20,8 +22,6 @@ from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Missing
 from smdebug_lite.report.verdict import verdict
 from smdebug_lite.rules import Finding, Status, check
-from smdebug_lite.rules.builtin import values
-from smdebug_lite.rules.source import Source
 from smdebug_lite.storage.trace_writer import TimelineWriter
 from smdebug_lite.storage.vitals import VitalsWriter, row_type
 from smdebug_lite.trials import create_trial

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.exceptions import RuleEvaluationConditionMet, SMDebugValueError
 from smdebug_lite.rules import SMS, Email, Rule, RuleSpec, StopTraining, Webhook, actions, check
-from smdebug_lite.rules.findings import Finding, Status
 from smdebug_lite.trials import create_trial
 from tests.rules.jobs import one, record
 from tests.rules.servers import serving

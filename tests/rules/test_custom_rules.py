@@ -4,11 +4,11 @@ import textwrap
 import pytest
 
 from smdebug_lite.debugger import ProfilerRule
+from smdebug_lite.detectors.engine import Engine
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import NoMoreData, RuleEvaluationConditionMet, SMDebugValueError
 from smdebug_lite.rules import Rule, RuleSpec, check, invoke_rule, load_rule
 from smdebug_lite.rules.catalog import build
-from smdebug_lite.rules.engine import Engine
-from smdebug_lite.rules.source import Source
 from smdebug_lite.trials import create_trial
 from tests.rules.jobs import lacked, one
 from tests.trials.runs import Worker

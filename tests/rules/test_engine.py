@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smdebug_lite import SaveConfig
+from smdebug_lite.detectors.engine import Engine
+from smdebug_lite.detectors.findings import exit_status
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import SMDebugError, SMDebugValueError
 from smdebug_lite.pytorch import Hook, get_hook
 from smdebug_lite.rules import Finding, Rule, RuleSpec, Status, check
 from smdebug_lite.rules.catalog import BUILT_IN, as_specs, build
-from smdebug_lite.rules.engine import Engine
-from smdebug_lite.rules.findings import exit_status
-from smdebug_lite.rules.source import Source
 from smdebug_lite.storage.step_reader import TensorReader
 from tests.rules.jobs import data, fired, one, record, train
 from tests.trials.runs import Worker, flip

@@ -13,15 +13,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from smdebug_lite import SaveConfig, modes
+from smdebug_lite.detectors.builtin import PROFILER_RULES
+from smdebug_lite.detectors.engine import Engine
+from smdebug_lite.detectors.findings import exit_status
+from smdebug_lite.detectors.profiles import percentiles
+from smdebug_lite.detectors.source import Source
 from smdebug_lite.profiler import LocalAlgorithmMetricsReader
 from smdebug_lite.pytorch import Hook
 from smdebug_lite.rules import check
-from smdebug_lite.rules.builtin import PROFILER_RULES
 from smdebug_lite.rules.catalog import RuleSpec, build
-from smdebug_lite.rules.engine import Engine
-from smdebug_lite.rules.findings import exit_status
-from smdebug_lite.rules.profiles import percentiles
-from smdebug_lite.rules.source import Source
 from smdebug_lite.storage.trace_writer import TimelineWriter
 from tests.rules.jobs import fired, lacked, one, passed, record
 from tests.rules.samples import START_US, sampled

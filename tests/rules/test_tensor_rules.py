@@ -10,10 +10,10 @@ from torch import nn
 
 from smdebug_lite import ReductionConfig, SaveConfig, modes
 from smdebug_lite.core.records import StepId
+from smdebug_lite.detectors.saved import Saved
 from smdebug_lite.pytorch import Hook
 from smdebug_lite.rules import check
 from smdebug_lite.rules.catalog import RuleSpec, build
-from smdebug_lite.rules.saved import Saved
 from smdebug_lite.trials import create_trial
 from tests.rules.jobs import data, fired, lacked, one, passed, record, train
 

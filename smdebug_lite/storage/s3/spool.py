@@ -23,16 +23,18 @@ import platform
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from filelock import FileLock
+from platformdirs import user_cache_dir
+
 from smdebug_lite.core import environment
 from smdebug_lite.core.values import to_int
-from smdebug_lite.exceptions import SMDebugNotImplementedError, SMDebugRuntimeError
+from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import process_birth
-from smdebug_lite.storage.places import users_folder
 from smdebug_lite.storage.stop_request import read_note
 from smdebug_lite.storage.store import S3, Buffer, LocalStore
 
@@ -122,38 +124,13 @@ class Spool:
             shutil.rmtree(self.files.path(name), ignore_errors=True)
             self.files.remove(name)
 
-    def locked(self) -> AbstractContextManager[None]:
+    def locked(self) -> AbstractContextManager[Any]:
         """Keeps every other process from entering or deleting a spool."""
-        return _holding(os.path.join(os.path.dirname(self.files.root), "lock"))
+        return FileLock(os.path.join(os.path.dirname(self.files.root), "lock"))
 
-    @contextlib.contextmanager
-    def seeding(self) -> Iterator[None]:
+    def seeding(self) -> AbstractContextManager[Any]:
         """Keeps this host's other workers waiting while one asks S3 what they all need to know."""
-        with _holding(path := f"{self.files.root}.seeding"):
-            try:
-                yield
-            finally:
-                os.remove(path)
-
-
-@contextlib.contextmanager
-def _holding(path: str) -> Iterator[None]:
-    try:
-        import fcntl
-    except ImportError:
-        raise SMDebugNotImplementedError(
-            "Recording to S3 needs Linux or macOS. Record to a folder, and then run "
-            "`smdebug-lite sync FOLDER s3://bucket/run`."
-        ) from None
-    while True:
-        with open(path, "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                if os.fstat(file.fileno()).st_nlink:  # Or else its last holder has deleted it.
-                    yield
-                    return
-            finally:  # Closing would not release it if the process has forked meanwhile.
-                fcntl.flock(file, fcntl.LOCK_UN)
+        return FileLock(os.path.join(os.path.dirname(self.files.root), "seeding.lock"))
 
 
 def expire_batches() -> None:
@@ -204,15 +181,13 @@ class SpoolWriter(LocalStore):
 
 def spools_folder() -> str:
     """The folder of all spools, which is made if need be."""
-    chosen = os.environ.get(environment.SPOOL_DIR)
-    if not chosen and (usual := users_folder("spool")):
-        return usual
-    if chosen:
-        with contextlib.suppress(OSError):
-            os.makedirs(folder := os.path.abspath(os.path.expanduser(chosen)), 0o700, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                return folder
-    raise SMDebugRuntimeError(
-        f"Cannot write to {chosen or 'the cache folder'}, where files wait for their upload. Name "
-        f"a folder on a local disk in {environment.SPOOL_DIR}."
-    )
+    usual = os.path.join(user_cache_dir("smdebug_lite"), "spool")
+    folder = os.path.abspath(os.path.expanduser(os.environ.get(environment.SPOOL_DIR) or usual))
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, 0o700, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise SMDebugRuntimeError(
+            f"Cannot write to {folder}, where files wait for their upload. Name a folder on a "
+            f"local disk in {environment.SPOOL_DIR}."
+        )
+    return folder

@@ -1,0 +1,1 @@
+"""A run goes in, findings come out: the engine, AWS's rules and the diagnosis."""

@@ -1,0 +1,175 @@
+"""Rules on what goes into and comes out of activation functions."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import deque
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from smdebug_lite.detectors.builtin.base import TensorRule
+from smdebug_lite.detectors.parameters import count, names, number, patterns, percent
+from smdebug_lite.detectors.saved import Saved
+
+# A healthy ReLU is off for half its inputs, so a verdict on a unit takes at least so many.
+_OBSERVATIONS = 32
+
+_PYTORCH_NAME = re.compile(r"_(?:in|out)put_\d+$")
+_ANY_NUMBER = -math.inf
+
+
+@dataclass
+class _Activity:
+    """How often each unit of a layer was active in the latest steps, and out of how many times."""
+
+    units: int
+    steps: deque[tuple[np.ndarray, int]] = field(default_factory=deque)
+    observations: int = 0
+
+    def add(self, active: np.ndarray, observations: int) -> None:
+        self.steps.append((active, observations))
+        self.observations += observations
+        while self.observations - self.steps[0][1] >= _OBSERVATIONS:
+            self.observations -= self.steps.popleft()[1]
+
+
+class _UnitRule(TensorRule):
+    threshold_inactivity: float = percent(1.0, "A unit is inactive if active less often than this.")
+    threshold_layer: float = percent(50.0, "The share of a layer's units that may be inactive.")
+    unit_axis: int | None = count(None, "The axis that counts units, if not the usual one.", low=0)
+
+    state: ClassVar[str]
+    subject = "layer"
+    too_few = f"No unit was seen on {_OBSERVATIONS} inputs."
+
+    def set_up(self) -> None:
+        super().set_up()
+        self._activity: dict[tuple[str, str], _Activity] = {}
+
+    def judge_units(self, tensor: Saved, active: np.ndarray) -> None:
+        """Take in which of a tensor's values were active, in the tensor's shape."""
+        axis = self.unit_axis
+        if axis is None or axis >= active.ndim:
+            channels_first = active.ndim >= 4 and _PYTORCH_NAME.search(tensor.name)
+            axis = 1 if channels_first else active.ndim - 1
+        if active.ndim == 1 and self.unit_axis is None:  # A batch of one unit's values.
+            active, axis = active.reshape(-1, 1), 1
+        units = active.shape[axis] if active.ndim else 1
+        rows = active.reshape(math.prod(active.shape[:axis]), -1).view(np.uint8)
+        # Summing in the narrowest type that cannot overflow is several times faster.
+        counts = rows.sum(axis=0, dtype=np.min_scalar_type(len(rows)))
+        if len(counts) > units:
+            counts = counts.reshape(units, -1).sum(axis=1)
+        counts = counts.astype(np.int64)
+        activity = self._activity.get(tensor.key)
+        if activity is None or activity.units != units:
+            activity = self._activity[tensor.key] = _Activity(units)
+        activity.add(counts, active.size // units)
+        if activity.observations >= _OBSERVATIONS:
+            self.judged(tensor)
+            total = counts if len(activity.steps) == 1 else sum(c for c, _ in activity.steps)
+            least = self.threshold_inactivity * activity.observations / 100
+            self._verdict(
+                tensor, int(np.count_nonzero(total < least)), units, activity.observations
+            )
+
+    def all_inactive(self, tensor: Saved, message: str, **evidence: float) -> None:
+        """Reductions show that no unit was active."""
+        self.judged(tensor)
+        if self.threshold_layer < 100 and self.threshold_inactivity:
+            message = f"All its units are {self.state}: {message}"
+            self.suspect(tensor, message, 100, inactive_percent=100.0, **evidence)
+
+    def _verdict(self, tensor: Saved, inactive: int, units: int, observations: int) -> None:
+        if (share := 100 * inactive / units) > self.threshold_layer:
+            message = (
+                f"{inactive:,} of its {units:,} units ({share:.3g}%, above "
+                f"{self.threshold_layer:g}%) are {self.state}: active on less than "
+                f"{self.threshold_inactivity:g}% of {observations:,} inputs."
+            )
+            numbers = {"inactive_percent": share, "inactive_units": inactive, "units": units}
+            self.suspect(tensor, message, share, observations=observations, **numbers)
+
+
+class DeadRelu(_UnitRule):
+    """Over `threshold_layer` percent of a ReLU layer's units are almost never active."""
+
+    tensor_regex: list[str] = patterns(".*relu_output", "Patterns of the ReLUs' outputs.")
+
+    state = "dead"
+    lookalikes = r"(?i)re_?lu.*output"
+    to_save = (
+        "Record the ReLU modules' outputs with include_regex, and give the rule that pattern as "
+        "tensor_regex. F.relu cannot be recorded."
+    )
+    advice = (
+        "Lower the learning rate, check the initialisation of the layer before it (its bias "
+        "above all), or use LeakyReLU or GELU."
+    )
+
+    def selection(self) -> tuple[list[str], list[str]]:
+        return [], self.tensor_regex
+
+    def look(self, tensor: Saved) -> None:
+        if (flat := tensor.flat) is not None:
+            # NaN counts as active: it is another fault, with a rule of its own.
+            inactive = flat <= 0
+            self.judge_units(tensor, np.logical_not(inactive, out=inactive).reshape(tensor.shape))
+        elif 0 in (tensor.stored("max"), tensor.stored("max", True), tensor.stored("mean")):
+            self.all_inactive(tensor, "every output is 0.")
+        else:
+            self.without_value(tensor)
+
+
+class SaturatedActivation(_UnitRule):
+    """Over `threshold_layer` percent of a tanh or sigmoid layer's units are saturated."""
+
+    collection_names: list[str] | None = names(None, "Further collections of inputs to inspect.")
+    tensor_regex: list[str] = patterns(
+        ".*tanh_input|.*sigmoid_input", "Patterns of the activation functions' inputs."
+    )
+    threshold_tanh_min: float = number(-9.4999, "The least active input of tanh.", _ANY_NUMBER)
+    threshold_tanh_max: float = number(9.4999, "The greatest active input of tanh.", _ANY_NUMBER)
+    threshold_sigmoid_min: float = number(-23, "The least active input of sigmoid.", _ANY_NUMBER)
+    threshold_sigmoid_max: float = number(
+        16.99999, "The greatest active input of sigmoid.", _ANY_NUMBER
+    )
+
+    state = "saturated"
+    lookalikes = r"(?i)(tanh|sigmoid).*input"
+    to_save = (
+        "Record the inputs of the tanh and sigmoid modules with include_regex, and give the rule "
+        "that pattern as tensor_regex."
+    )
+    advice = (
+        "Normalise the inputs, scale down the initial weights of the layer before it, or put a "
+        "normalisation layer in between."
+    )
+
+    def selection(self) -> tuple[list[str], list[str]]:
+        return self.collection_names or [], self.tensor_regex
+
+    def look(self, tensor: Saved) -> None:
+        low, high = self.threshold_tanh_min, self.threshold_tanh_max
+        if "sigmoid" in tensor.name.lower():
+            low, high = self.threshold_sigmoid_min, self.threshold_sigmoid_max
+        if (flat := tensor.flat) is not None:
+            outside = flat < low
+            outside |= flat > high
+            self.judge_units(tensor, np.logical_not(outside, out=outside).reshape(tensor.shape))
+            return
+        least, most = tensor.stored("min"), tensor.stored("max")
+        if (largest := tensor.stored("max", True)) is not None:
+            least, most = -largest if least is None else least, largest if most is None else most
+        if least is None or most is None:
+            self.without_value(tensor)
+        elif least > high or most < low:
+            message = f"its inputs run from {least:.3g} to {most:.3g}, outside {low:g} to {high:g}."
+            self.all_inactive(tensor, message, min=least, max=most)
+        elif low <= least and most <= high:
+            self.judged(tensor)
+        else:
+            self.without_value(tensor)
