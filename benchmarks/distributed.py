@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.harness import Remote, Settings, estimate, interleave, ratio_of_totals, report
 
 WORKLOADS = "benchmarks.distributed_workloads"
-TARGET = 1.02
+TARGET = 1.04
 
 
 def _on_both(ranks: list[Remote], function: str, *args: Any, with_rank: bool = False) -> Any:

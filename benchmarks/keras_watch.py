@@ -20,7 +20,7 @@ def keras_watch(settings: Settings) -> None:
             times = interleave(turns, rounds)
             cost = ratio(times["watched"], times["bare"])
             step_ms = np.median(times["bare"][:, 0]) / steps * 1e3
-            verdict = cost.at_most(1.05) if step_ms < 5 else ""
+            verdict = cost.at_most(1.04 if step_ms < 10 else 1.02)
             report(f"watch, {step_ms:.1f} ms a step", cost.show(), verdict)
             total = {name: turn[:, 0].sum() for name, turn in times.items()}
             control = f"control {total['control'] / total['bare']:.3f} x"

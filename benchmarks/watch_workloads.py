@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import importlib
 import os
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -40,6 +47,13 @@ def _job(name: str) -> tuple[nn.Module, Callable[[], Tensor], torch.optim.Optimi
         images, classes = torch.randn(8, 3, 224, 224), torch.randint(1000, (8,))
         sgd = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
         return model, lambda: model(images, labels=classes).loss, sgd
+    if name == "transformer":
+        layer = nn.TransformerEncoderLayer(32, 4, 128, batch_first=True)
+        encoder = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+        model = nn.Sequential(nn.Embedding(100, 32), encoder, nn.Linear(32, 100))
+        words, following = torch.randint(100, (2, 4, 16))
+        adamw = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        return model, lambda: nn.functional.cross_entropy(model(words).mT, following), adamw
     width, rows = (256, 96) if name == "mlp" else (8, 4)
     layers = [nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
     model = nn.Sequential(*layers, nn.Linear(width, 10))
@@ -48,22 +62,39 @@ def _job(name: str) -> tuple[nn.Module, Callable[[], Tensor], torch.optim.Optimi
     return model, lambda: nn.functional.cross_entropy(model(x), labels), adam
 
 
-def _put_on_empty_hooks(model: nn.Module) -> None:
-    """The least that any tool pays for hearing of a step's phases and reading its loss."""
+def _put_on_bare_hooks(model: nn.Module) -> None:
+    """The least that any tool pays: it reads the clock at each of a step's events, and the loss."""
+    readings: deque[float] = deque(maxlen=1000)
 
-    def nothing(*arguments: Any) -> None:
-        pass
+    def read_clock(*arguments: Any) -> None:
+        readings.append(time.perf_counter())
 
     def backward(roots: tuple[Tensor, ...], *args: Any, **kwargs: Any) -> Any:
-        roots[0].item()
-        return run_backward(roots, *args, **kwargs)
+        readings.extend((roots[0].item(), time.perf_counter()))
+        gradients = run_backward(roots, *args, **kwargs)
+        readings.append(time.perf_counter())
+        return gradients
 
-    model.register_forward_pre_hook(nothing, with_kwargs=True)
-    model.register_forward_hook(nothing, with_kwargs=True, always_call=True)
-    register_optimizer_step_pre_hook(nothing)
-    register_optimizer_step_post_hook(nothing)
+    model.register_forward_pre_hook(read_clock, with_kwargs=True)
+    model.register_forward_hook(read_clock, with_kwargs=True, always_call=True)
+    register_optimizer_step_pre_hook(read_clock)
+    register_optimizer_step_post_hook(read_clock)
     run_backward = torch.autograd._engine_run_backward
     torch.autograd._engine_run_backward = backward  # type: ignore[assignment]
+
+
+def _start_traceml(model: nn.Module, folder: str) -> None:
+    """With its aggregator on a free port of the loopback, until this process ends."""
+    traceml = importlib.import_module("traceml_ai")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    main = "from traceml_ai.launcher.cli import main; main()"
+    options = ["--logs-dir", folder, "--run-name", "peer", "--aggregator-port", str(port)]
+    server = subprocess.Popen([sys.executable, "-c", main, "serve", *options], stdout=subprocess.DEVNULL)
+    atexit.register(server.kill)
+    where = {"aggregator_host": "127.0.0.1", "aggregator_port": port, "logs_dir": folder}
+    traceml.init(session_id="peer", connect_timeout_sec=60, on_missing_aggregator="raise", **where)
+    _state["context"] = lambda: traceml.trace_step(model)
 
 
 def set_up(name: str, tool: str, folder: str) -> None:
@@ -74,8 +105,10 @@ def set_up(name: str, tool: str, folder: str) -> None:
         import smdebug_lite
 
         _state["hook"] = smdebug_lite.watch(model, folder)
-    elif tool == "empty hooks":
-        _put_on_empty_hooks(model)
+    elif tool == "bare hooks":
+        _put_on_bare_hooks(model)
+    elif tool == "TraceML":
+        _start_traceml(model, f"{folder}-traceml")
     elif tool == "detect_anomaly":
         _state["context"] = torch.autograd.detect_anomaly
     elif tool == "DebugUnderflowOverflow":
@@ -99,7 +132,7 @@ def run(steps: int) -> Timing:
             with _state["context"]():
                 _state["optimizer"].zero_grad()
                 _state["loss"]().backward()
-            _state["optimizer"].step()
+                _state["optimizer"].step()
 
     return timed(work)
 

@@ -27,9 +27,10 @@ def _cost(
     steps: int,
     rounds: int,
     target: float,
-    others: Iterable[str] = (),
+    with_peers: bool = False,
 ) -> None:
-    """Each contender trains on in its own process, `steps` at a turn."""
+    """Each contender trains on in its own process, `steps` at a turn. TraceML needs installing."""
+    others = ["bare hooks", *["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))] * with_peers
     with ExitStack() as stack:
         names = ("bare", "control", "watch", *others)
         jobs = {name: stack.enter_context(Remote(WORKLOADS)) for name in names}
@@ -45,6 +46,10 @@ def _cost(
     for name in others:
         report(name, ratio_of_totals(rows[name], rows["bare"]).show())
     report("watch", cost.show(), cost.at_most(target))
+    if with_peers:
+        ours, least = (rows[name][:, 0] - rows["bare"][:, 0] for name in ("watch", "bare hooks"))
+        times = ratio_of_totals(ours[:, None], least[:, None])
+        report("what it adds, against bare hooks", times.show(digits=1), times.at_most(2))
     report("by the recorder's own clock", f"{facts['self-timed']:.4f} x")
     background = rows["watch"][:, 1].sum() / rows["watch"][:, 0].sum()
     report("background CPU", f"{background:.2%} of a core", f"close {facts['close']:.2f} s")
@@ -55,8 +60,13 @@ def _cost(
 
 
 def watch_small(settings: Settings) -> None:
-    """An MLP with a step of about 2 ms."""
-    _cost(settings, "mlp", warm_up=2048, steps=512, rounds=20, target=1.05, others=["empty hooks"])
+    """An MLP with a step of about 1.5 ms."""
+    _cost(settings, "mlp", warm_up=2048, steps=64, rounds=200, target=1.03, with_peers=True)
+
+
+def watch_transformer(settings: Settings) -> None:
+    """Six transformer layers of width 32, with AdamW."""
+    _cost(settings, "transformer", warm_up=1024, steps=8, rounds=160, target=1.02, with_peers=True)
 
 
 def watch_resnet18(settings: Settings) -> None:
@@ -93,4 +103,4 @@ def watch_memory(settings: Settings) -> None:
     report("disk", f"vitals {facts['vitals bytes'] / 1e6:.1f} MB of {facts['bytes'] / 1e6:.1f} MB")
 
 
-BENCHMARKS = [watch_small, watch_resnet18, watch_distilgpt2, watch_peers, watch_memory]
+BENCHMARKS = [watch_small, watch_transformer, watch_resnet18, watch_distilgpt2, watch_peers, watch_memory]
