@@ -90,7 +90,9 @@ def _start_traceml(model: nn.Module, folder: str) -> None:
         port = free.getsockname()[1]
     main = "from traceml_ai.launcher.cli import main; main()"
     options = ["--logs-dir", folder, "--run-name", "peer", "--aggregator-port", str(port)]
-    server = subprocess.Popen([sys.executable, "-c", main, "serve", *options], stdout=subprocess.DEVNULL)
+    server = subprocess.Popen(
+        [sys.executable, "-c", main, "serve", *options], stdout=subprocess.DEVNULL
+    )
     atexit.register(server.kill)
     where = {"aggregator_host": "127.0.0.1", "aggregator_port": port, "logs_dir": folder}
     traceml.init(session_id="peer", connect_timeout_sec=60, on_missing_aggregator="raise", **where)

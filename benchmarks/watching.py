@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Iterable
 from contextlib import ExitStack
 
 from benchmarks.harness import (
@@ -30,7 +29,10 @@ def _cost(
     with_peers: bool = False,
 ) -> None:
     """Each contender trains on in its own process, `steps` at a turn. TraceML needs installing."""
-    others = ["bare hooks", *["TraceML"] * bool(importlib.util.find_spec("traceml_ai"))] * with_peers
+    others = [
+        "bare hooks",
+        *["TraceML"] * bool(importlib.util.find_spec("traceml_ai")),
+    ] * with_peers
     with ExitStack() as stack:
         names = ("bare", "control", "watch", *others)
         jobs = {name: stack.enter_context(Remote(WORKLOADS)) for name in names}
@@ -103,4 +105,11 @@ def watch_memory(settings: Settings) -> None:
     report("disk", f"vitals {facts['vitals bytes'] / 1e6:.1f} MB of {facts['bytes'] / 1e6:.1f} MB")
 
 
-BENCHMARKS = [watch_small, watch_transformer, watch_resnet18, watch_distilgpt2, watch_peers, watch_memory]
+BENCHMARKS = [
+    watch_small,
+    watch_transformer,
+    watch_resnet18,
+    watch_distilgpt2,
+    watch_peers,
+    watch_memory,
+]

@@ -1,7 +1,7 @@
 """The core on a system that is not Linux, as far as Linux can play one.
 
-The script loses what Windows lacks before it imports the package. psutil has its own code for each
-system, so it alone may still read /proc; except in the sandbox, which has no /proc for anyone.
+The script loses what Windows lacks before it imports the package. The libraries that have their own
+code for each system are imported first. psutil alone may still read /proc; except in the sandbox, which has no /proc for anyone.
 """
 
 import json
@@ -12,7 +12,7 @@ from tests.scripts import run_script
 
 WITHOUT_POSIX = """
 import mmap, os, select, shutil, signal, subprocess, sys
-import numpy, psutil
+import filelock, numpy, platformdirs, psutil
 
 SANDBOX = sys.argv[1] == "sandbox"
 LACKING = {
@@ -50,7 +50,7 @@ JOB = """
 import contextlib, importlib, io, json, pkgutil, time
 import smdebug_lite
 
-for part in "core storage capture profiler trials rules debugger cli auto".split():
+for part in "core storage capture profiler trials detectors rules debugger cli auto".split():
     package = importlib.import_module(f"smdebug_lite.{part}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         if ".boot" not in module.name:  # That one acts when it is imported.

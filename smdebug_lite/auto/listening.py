@@ -6,9 +6,9 @@ import copy
 import logging
 import os
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from smdebug_lite.auto import Callback
 from smdebug_lite.auto.sidecar import Sidecar
 from smdebug_lite.auto.stop_on import NON_FINITE
 from smdebug_lite.auto.telling import Report, Teller, say
@@ -20,6 +20,8 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.vitals import Incident
 from smdebug_lite.storage.places import Places, to_follow
 from smdebug_lite.storage.store import is_remote
+
+Callback = Callable[[dict[str, Any]], Any]
 
 
 class Quiet(Listener):

@@ -8,8 +8,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from smdebug_lite.auto import Callback, automatic, folders, frameworks
-from smdebug_lite.auto.listening import Live
+from smdebug_lite.auto import automatic, folders, frameworks
+from smdebug_lite.auto.listening import Callback, Live
 from smdebug_lite.auto.retiring import Watch
 from smdebug_lite.auto.stop_on import checked_stop_on
 from smdebug_lite.capture import lifetime

@@ -19,7 +19,10 @@ except ModuleNotFoundError as error:
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from smdebug_lite import CollectionKeys, ReductionConfig, SaveConfig, SaveConfigMode, modes
+from smdebug_lite.core.collection import CollectionKeys
+from smdebug_lite.core.modes import ModeKeys as modes
+from smdebug_lite.core.reduction_config import ReductionConfig
+from smdebug_lite.core.save_config import SaveConfig, SaveConfigMode
 
 if TYPE_CHECKING:
     from smdebug_lite.capture.lifetime import del_hook, set_hook

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from smdebug_lite.detectors.builtin import PROFILER_RULES, TENSOR_RULES
 from smdebug_lite.detectors.detector import counted
 from smdebug_lite.detectors.diagnosis.check import in_words
+from smdebug_lite.detectors.diagnosis.rules import VITALS_RULES
 from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Card, Column, Table, Verdict
-from smdebug_lite.rules.catalog import BUILT_IN
 
 _TITLES = {
     "GradientsNotCleared": "Gradients are never cleared",
@@ -134,7 +135,8 @@ def _card(reading: Reading, finding: Finding) -> Card:
 
 
 def _summary(rule: str) -> str:
-    return BUILT_IN[rule].summary() if rule in BUILT_IN else ""
+    kinds = (*TENSOR_RULES, *PROFILER_RULES, *VITALS_RULES)
+    return next((kind.summary() for kind in kinds if kind.__name__ == rule), "")
 
 
 def _message(finding: Finding) -> str:

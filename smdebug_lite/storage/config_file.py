@@ -7,6 +7,7 @@ letter case. Nothing in a config is ever evaluated.
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from typing import Any
@@ -19,7 +20,6 @@ from smdebug_lite.exceptions import SMDebugFileNotFoundError, SMDebugTypeError, 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_DEPTH = 32
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_be", "utf_16_le", "utf_32", "cp1252"]
 # What people who know Python write, and what an editor leaves. Strings come first, and so stay.
 _SPELLINGS = {"#": "//", "none": "null", "\r": "\n", "\u00a0": " ", "\x1a": " "}
 _SPELLED = re.compile(
@@ -58,7 +58,10 @@ def read_config(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
         raise SMDebugValueError(f"The {where} is over the limit of 1 MiB. Is it the right file?")
     from charset_normalizer import from_bytes  # Most jobs have no config.
 
-    if (text := from_bytes(data, cp_isolation=_ENCODINGS, threshold=9).best()) is None:
+    # No reading is refused for looking odd, as regexes do; and Unicode comes first.
+    encodings = ["utf_8", json.detect_encoding(data), "cp1252"]
+    readings = from_bytes(data, cp_isolation=encodings, threshold=9, preemptive_behaviour=False)
+    if (text := min(readings, key=lambda r: r.encoding == "cp1252", default=None)) is None:
         raise SMDebugValueError(f"The {where} is not text. Save it as UTF-8.")
     return parse_config(str(text), where)
 

@@ -21,9 +21,12 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from None
 
-from smdebug_lite import CollectionKeys, ReductionConfig, SaveConfig, SaveConfigMode, modes
 from smdebug_lite.capture import hook as _base
 from smdebug_lite.capture.lifetime import del_hook, set_hook
+from smdebug_lite.core.collection import CollectionKeys
+from smdebug_lite.core.modes import ModeKeys as modes
+from smdebug_lite.core.reduction_config import ReductionConfig
+from smdebug_lite.core.save_config import SaveConfig, SaveConfigMode
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.tensorflow.collection import Collection, CollectionManager
 from smdebug_lite.tensorflow.keras import KerasHook

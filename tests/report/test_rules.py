@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from smdebug_lite.debugger import ProfilerConfig, launch
-from smdebug_lite.detectors.builtin import PROFILER_RULES, pages
+from smdebug_lite.detectors.builtin import PROFILER_RULES
 from smdebug_lite.detectors.engine import Engine
 from smdebug_lite.detectors.findings import exit_status
 from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import RuleEvaluationConditionMet
-from smdebug_lite.rules import ProfilerReport, RuleSpec, check, invoke_rule
+from smdebug_lite.rules import ProfilerReport, RuleSpec, check, invoke_rule, pages
 from smdebug_lite.rules.catalog import build
 from smdebug_lite.storage import trace_layout
 from smdebug_lite.trials import create_trial

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import json
+import random
 
 import pytest
 from hypothesis import given
@@ -92,3 +93,12 @@ def test_mangled_bytes_raise_only_our_error(tmp_path_factory, data, position, re
     path.write_bytes(data[:position] + new + data[position + replaced :])
     with contextlib.suppress(SMDebugValueError):
         assert isinstance(read_config(path, "config"), dict)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_text_that_looks_like_no_language_is_read_as_it_was_saved(tmp_path, encoding):
+    pieces, chance = [*"^$|()_/aéü—“", ".*", "[0-9]+", "模型", "encoding: cp1252"], random.Random(0)
+    for _ in range(200):
+        config = {"a": "".join(chance.choices(pieces, k=chance.randint(1, 12)))}
+        (tmp_path / "c.json").write_bytes(json.dumps(config, ensure_ascii=False).encode(encoding))
+        assert read_config(tmp_path / "c.json", "hook config") == config

@@ -130,7 +130,8 @@ class Spool:
 
     def seeding(self) -> AbstractContextManager[Any]:
         """Keeps this host's other workers waiting while one asks S3 what they all need to know."""
-        return FileLock(os.path.join(os.path.dirname(self.files.root), "seeding.lock"))
+        folder, name = os.path.split(self.files.root)
+        return FileLock(os.path.join(folder, "seeding", name))
 
 
 def expire_batches() -> None:
