@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.harness import Settings, estimate, interleave, ratio, report, timed
 from benchmarks.rules import read_all
 from smdebug_lite import modes
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import CollectionManager
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.vitals import (
     ACTIVATIONS,

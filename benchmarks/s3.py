@@ -84,7 +84,7 @@ def s3_reading(settings: Settings) -> None:
     """The requests and bytes for opening a finished run and reading one tensor of 1 MB."""
     from benchmarks.size_workloads import record
     from smdebug_lite.cli import main
-    from smdebug_lite.storage.s3.client import client
+    from smdebug_lite.storage.s3.store import client
     from smdebug_lite.trials import create_trial
 
     fetched: list[int] = []

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.harness import ROOT, Settings, estimate, interleave, ratio, report, timed
 from smdebug_lite import modes
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import CollectionManager
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.vitals import (
     ACTIVATIONS,
@@ -32,10 +32,9 @@ from smdebug_lite.core.vitals import (
 from smdebug_lite.rules import check
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import Attempt
-from smdebug_lite.storage.incidents import write_incident
 from smdebug_lite.storage.step_file import StepFile
 from smdebug_lite.storage.store import LocalStore
-from smdebug_lite.storage.vitals import VitalsWriter, row_type
+from smdebug_lite.storage.vitals import VitalsWriter, row_type, write_incident
 from smdebug_lite.trials import create_trial
 
 _STEPS, _EVERY, _LAYERS, _SAVED_STEPS = 1000, 32, 24, 4

@@ -23,8 +23,8 @@ from torch import Tensor
 
 import smdebug_lite
 from smdebug_lite.capture.flight import memory
-from smdebug_lite.pytorch import device
-from smdebug_lite.pytorch.internals import unobserved
+from smdebug_lite.torch_runtime import device
+from smdebug_lite.torch_runtime.internals import unobserved
 
 _PACKAGE = str(Path(smdebug_lite.__file__).parent)
 _LAG_EVENTS, _LAG_QUERIES = 400, 12

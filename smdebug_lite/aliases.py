@@ -18,6 +18,7 @@ _PACKAGE = "smdebug_lite"
 ALIASES: dict[str, dict[str, str]] = {
     "analysis": {},
     "analysis.utils": {"trials": "refresh no_refresh"},
+    "core.collection_manager": {"core.collection": "CollectionManager"},
     "core.hook": {"capture.hook": "BaseHook"},
     "core.reader": {"storage.file_io": "FileReader"},
     "core.tensor": {"trials": "StepState Tensor"},
@@ -47,11 +48,18 @@ ALIASES: dict[str, dict[str, str]] = {
     "profiler.analysis.utils.python_profile_analysis_utils": {
         "profiler.python_profile_analysis": "Metrics"
     },
+    "profiler.profiler_config_parser": {"profiler.config": "MetricsCategory ProfilerConfigParser"},
+    "profiler.profiler_constants": {
+        "storage.layout": "PYTHONTIMELINE_SUFFIX=TIMELINE_SUFFIX "
+        "TENSORBOARDTIMELINE_SUFFIX=DETAILED_SUFFIX",
+        "profiler.readers": "CONVERT_TO_MICROSECS",
+    },
     "profiler.system_metrics_reader": {
         "profiler": "LocalSystemMetricsReader S3SystemMetricsReader=LocalSystemMetricsReader"
     },
     "profiler.system_profiler_file_parser": {"profiler": "ProfilerSystemEvents"},
     "profiler.tf_profiler_parser": {"profiler": "SMProfilerEvents TensorboardProfilerEvents"},
+    "profiler.utils": {"profiler.readers": "TimeUnits"},
     "pytorch.singleton_utils": {"pytorch": "get_hook set_hook del_hook"},
     "tensorflow.constants": {"tensorflow.collection": "TF_DEFAULT_SAVED_COLLECTIONS=ON_BY_DEFAULT"},
     "tensorflow.singleton_utils": {"tensorflow": "get_hook set_hook del_hook"},

@@ -11,7 +11,7 @@ import pytest
 
 import smdebug_lite
 from smdebug_lite import exceptions
-from smdebug_lite.auto import telling
+from smdebug_lite.auto import live_output
 from smdebug_lite.cli import program
 from smdebug_lite.core import environment
 from tests.docs import analysis, guides, keras_pages, pages, recording
@@ -39,7 +39,7 @@ each_page = pytest.mark.parametrize("name", PAGES)
 )
 def test_the_examples_run(name, launching, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(telling, "PATIENCE_SECONDS", 180.0)
+    monkeypatch.setattr(live_output, "PATIENCE_SECONDS", 180.0)
     for folder in ("examples", "config"):
         Path(folder).symlink_to(ROOT / folder)
     page = Reader(PAGES[name], monkeypatch, launching)

@@ -1,7 +1,8 @@
 """The core on a system that is not Linux, as far as Linux can play one.
 
 The script loses what Windows lacks before it imports the package. The libraries that have their own
-code for each system are imported first. psutil alone may still read /proc; except in the sandbox, which has no /proc for anyone.
+code for each system are imported first. psutil alone may still read /proc; except in the
+sandbox, which has no /proc for anyone.
 """
 
 import json

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from smdebug_lite.capture.hook_config import load_hook_config
 from smdebug_lite.exceptions import SMDebugError
-from smdebug_lite.profiler.profiler_config_parser import MetricsCategory, ProfilerConfigParser
+from smdebug_lite.profiler.config import MetricsCategory, ProfilerConfigParser
 from tests.capture.toy_hook import ToyHook
 from tests.scripts import ROOT, run_script
 

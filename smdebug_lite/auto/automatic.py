@@ -62,7 +62,7 @@ class Automatic:
     def folder_for(self, worker: Any) -> str:
         """`out_dir`, unless srun has started several tasks that have not joined into one job."""
         from smdebug_lite.auto.folders import task_folder
-        from smdebug_lite.storage.launch import slurm_task
+        from smdebug_lite.storage.attempts import slurm_task
 
         task = slurm_task() if worker.world_size == 1 and self.is_under_run else None
         return task_folder(self.out_dir, task[0]) if task else self.out_dir
@@ -114,7 +114,7 @@ class Automatic:
             frameworks.attach(self.hook, model)
 
     def _begin(self, kind: Any, adapter: Any) -> None:
-        from smdebug_lite.auto.listening import Announcing
+        from smdebug_lite.auto.live_findings import Announcing
         from smdebug_lite.capture import lifetime
 
         listener, scripts_own = Announcing(self.stop_on), lifetime.latest_hook()

@@ -15,7 +15,7 @@ from platformdirs import user_cache_dir
 from smdebug_lite.capture.settings import Worker
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.launch import EARLY_SECONDS
+from smdebug_lite.storage.attempts import EARLY_SECONDS
 from smdebug_lite.storage.run_folder import FolderTaken, plan_attempt, wait_until_filled
 from smdebug_lite.storage.store import LocalStore
 

@@ -77,7 +77,7 @@ def own_model(model: Any) -> Any:
     """The model without the wrappers of torch.compile and DDP, which may be freed before it."""
     if is_keras_model(model):
         return model
-    from smdebug_lite.pytorch.compiled import replica
+    from smdebug_lite.pytorch.model_calls import replica
 
     return replica(model)
 

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smdebug_lite.core.records import Copy, Deferred, Keep
-from smdebug_lite.core.shards import Shard
-from smdebug_lite.storage.background import Background
+from smdebug_lite.core.reductions import Shard
+from smdebug_lite.storage.background import Background, Lease
 from smdebug_lite.storage.events import SMALL_BYTES, storable
-from smdebug_lite.storage.ring import Lease
 
 
 class WriterStalled(Exception):

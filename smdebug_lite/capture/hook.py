@@ -13,15 +13,14 @@ from typing import Any, ClassVar, TypeVar
 
 from smdebug_lite.capture import lifetime, settings
 from smdebug_lite.capture.copier import Copier
-from smdebug_lite.capture.destination import Destination
 from smdebug_lite.capture.hook_config import blaming, find_config, load_hook_config
 from smdebug_lite.capture.plan import Planner
 from smdebug_lite.capture.session import Adapter, Framework, Session, Watching
+from smdebug_lite.capture.settings import Destination
 from smdebug_lite.capture.stopping import deadline_seconds
 from smdebug_lite.core import changes, environment
 from smdebug_lite.core.clock import now_us
-from smdebug_lite.core.collection import Collection, CollectionKeys
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import Collection, CollectionKeys, CollectionManager
 from smdebug_lite.core.faults import Faults, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.core.records import SCALAR_PREFIX

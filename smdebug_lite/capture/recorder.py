@@ -21,13 +21,13 @@ from smdebug_lite.capture.copier import Block, Copier, WriterStalled
 from smdebug_lite.capture.plan import Plan, Planner
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.records import Copy, Keep, StepId, release
-from smdebug_lite.core.shards import mergeable
+from smdebug_lite.core.reductions import mergeable
 from smdebug_lite.storage import background, layout
 from smdebug_lite.storage.attempts import Attempt
-from smdebug_lite.storage.exports import Exports
 from smdebug_lite.storage.run_writer import Batch, RunWriter, take_from
 from smdebug_lite.storage.step_file import StepFile
 from smdebug_lite.storage.store import LocalStore
+from smdebug_lite.storage.tensorboard import Exports
 
 _AS_IT_IS = Keep("")
 _NOTHING_DUE = Plan(())

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 from smdebug_lite.capture import lifetime, settings, sigterm
 from smdebug_lite.capture.copier import Copier
-from smdebug_lite.capture.destination import Destination
 from smdebug_lite.capture.flight.flight import Flight, FlightOptions, Listener
 from smdebug_lite.capture.flight.log import FlightLog
-from smdebug_lite.capture.plan import Planner
+from smdebug_lite.capture.plan import Planner, StepCounter
 from smdebug_lite.capture.recorder import OpenStep, Recorder
-from smdebug_lite.capture.steps import StepCounter
+from smdebug_lite.capture.settings import Destination
 from smdebug_lite.capture.stopping import StopWatch, TrainingStopped
 from smdebug_lite.core import changes
 from smdebug_lite.core.collection import CAPTURES, Collection

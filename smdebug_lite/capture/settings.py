@@ -1,4 +1,4 @@
-"""Checks of a hook's settings, and its place among the workers of a job."""
+"""A hook's settings: their checks, its place among the workers, and where it writes."""
 
 from __future__ import annotations
 
@@ -8,17 +8,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from smdebug_lite.core import environment
-from smdebug_lite.core.collection import CollectionKeys
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import CollectionKeys, CollectionManager
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.log import logger
-from smdebug_lite.core.values import closest
+from smdebug_lite.core.values import closest, to_bool, to_int
 from smdebug_lite.exceptions import (
     InvalidCollectionConfiguration,
     SMDebugRuntimeError,
     SMDebugValueError,
 )
-from smdebug_lite.storage.launch import Launch
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.attempts import Attempt, Launch
+from smdebug_lite.storage.cap import RunCap
+from smdebug_lite.storage.places import Places
+from smdebug_lite.storage.run_folder import begin_attempt
+from smdebug_lite.storage.store import LocalStore, is_remote, location
+from smdebug_lite.storage.tensorboard import Exports
 
 
 @dataclass(frozen=True)
@@ -109,3 +114,56 @@ def check_collections(
                 f"collection {name}",
                 f"Collection {name!r} is not saved, because it is not in include_collections.",
             )
+
+
+class Destination:
+    """Checks its arguments and touches nothing, until `claim`.
+
+    `folder` and `boards` are where `out_dir` and `tensorboard_dir` are written on this host.
+    """
+
+    def __init__(
+        self, out_dir: object, export: object, tensorboard_dir: object, max_run_bytes: object
+    ) -> None:
+        self.out_dir = self.folder = location("out_dir", out_dir)
+        inside = os.path.join(self.out_dir, layout.TENSORBOARD)
+        self.tensorboard_dir = inside if to_bool("export_tensorboard", export) else None
+        if tensorboard_dir is not None:  # Naming a folder turns the export on.
+            self.tensorboard_dir = location("tensorboard_dir", tensorboard_dir)
+        self.boards = self.tensorboard_dir
+        self.places = Places()
+        self._cap = max_run_bytes is not None and to_int("max_run_bytes", max_run_bytes, 1 << 20)
+        if self._cap and is_remote(self.out_dir):
+            raise SMDebugValueError(
+                "max_run_bytes caps a local folder. For S3, give the bucket a lifecycle rule; "
+                f"{environment.SPOOL_BYTES} caps what waits on this host."
+            )
+
+    def claim(
+        self, worker: Worker, resume: bool, optional: bool
+    ) -> tuple[LocalStore, Attempt] | None:
+        """Begin this worker's attempt. An `optional` one may lack the folder, and gets None."""
+        try:
+            store = self.places.store(self.out_dir, resume)
+            self.folder = store.root
+            if self.tensorboard_dir:
+                self.boards = self.places.folder(self.tensorboard_dir)
+                if not self.boards.startswith(self.folder):
+                    check_writable("tensorboard_dir", self.boards)
+            if optional and is_out_of_reach(self.folder, worker):
+                return None
+            alone = worker.world_size == 1
+            return store, begin_attempt(store, worker.name, alone, resume, worker.launch)
+        except BaseException:
+            self.places.release(wait=False)
+            raise
+
+    def exports(self, worker: Worker, faults: Faults) -> Exports:
+        """TensorBoard, for the first worker, and the metrics file."""
+        metrics_dir = os.environ.get(environment.METRICS_DIRECTORY)
+        metrics_dir = os.path.abspath(metrics_dir) if metrics_dir else None
+        return Exports(None if worker.rank else self.boards, metrics_dir, faults)
+
+    def cap(self, store: LocalStore, attempt: Attempt, faults: Faults) -> RunCap | None:
+        """What keeps the run under `max_run_bytes`, if that was given."""
+        return RunCap(store, attempt, self._cap, faults) if self._cap else None

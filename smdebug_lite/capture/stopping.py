@@ -20,8 +20,8 @@ from collections.abc import Callable
 
 from smdebug_lite.capture import lifetime
 from smdebug_lite.capture.checkpoints import CheckpointWatch
+from smdebug_lite.capture.plan import StepCounter
 from smdebug_lite.capture.settings import Worker
-from smdebug_lite.capture.steps import StepCounter
 from smdebug_lite.core import changes, environment
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys

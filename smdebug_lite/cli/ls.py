@@ -10,8 +10,7 @@ import click
 
 from smdebug_lite.cli import output
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.core.sizes import size_text
-from smdebug_lite.core.values import to_patterns
+from smdebug_lite.core.values import size_text, to_patterns
 from smdebug_lite.detectors.detector import counted
 from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import DamagedRecord

@@ -8,7 +8,7 @@ import re
 import click
 
 from smdebug_lite.cli import output
-from smdebug_lite.core.sizes import size_text
+from smdebug_lite.core.values import size_text
 
 
 @click.command()

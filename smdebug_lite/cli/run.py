@@ -65,7 +65,7 @@ def run(
     """
     from smdebug_lite.auto.signals import die_by
     from smdebug_lite.auto.stop_on import checked_stop_on
-    from smdebug_lite.auto.supervising import supervise
+    from smdebug_lite.auto.supervisor import supervise
 
     if not (as_module or script == "-" or os.path.exists(script)):
         hint = "Leave `python` out." if "python" in script else "For a module, use -m."

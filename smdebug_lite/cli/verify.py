@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from smdebug_lite.cli import output
-from smdebug_lite.core.sizes import size_text
+from smdebug_lite.core.values import size_text
 from smdebug_lite.detectors.detector import counted
 from smdebug_lite.storage.places import open_store
 from smdebug_lite.storage.store import location

@@ -1,4 +1,4 @@
-"""Settings as people type them, turned into checked values.
+"""Settings as people type them, turned into checked values; and sizes as people read them.
 
 Each converter takes the setting's name, for its error message, and accepts the value itself or a
 string that holds it.
@@ -20,6 +20,15 @@ _BOOLEANS = {
     **dict.fromkeys(("false", "0", "no", "off"), False),
 }
 _UNKNOWN_KEYS_NAMED = 20
+
+
+def size_text(size: float) -> str:
+    """Three digits, in the decimal unit that suits them."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
 
 
 class JsonObject(dict[str, Any]):

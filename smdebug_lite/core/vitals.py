@@ -1,10 +1,19 @@
-"""What the flight recorder keeps: tables of vitals, and incidents. docs/watch.md explains each."""
+"""What the flight recorder keeps: phases, tables of vitals, and incidents. See docs/watch.md."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+# By a span's phase. Communication is left out: its spans overlap these.
+PHASE_OF_SPAN = {
+    "DataLoaderIter": "data",
+    "DataIterator": "data",
+    "Forward": "forward",
+    "Backward": "backward",
+    "Optimizer": "optimizer",
+}
 
 NAN = math.nan
 

@@ -10,7 +10,6 @@ from smdebug_lite.debugger.hook_config import (
     DebuggerHookConfig,
     TensorBoardOutputConfig,
 )
-from smdebug_lite.debugger.images import framework_name, get_rule_container_image_uri
 from smdebug_lite.debugger.job import LocalJob
 from smdebug_lite.debugger.launching import launch
 from smdebug_lite.debugger.metrics_config import (
@@ -29,8 +28,10 @@ from smdebug_lite.debugger.rules import (
     ProfilerRule,
     Rule,
     RuleBase,
+    framework_name,
     get_default_profiler_processing_job,
     get_default_profiler_rule,
+    get_rule_container_image_uri,
 )
 
 __all__ = [

@@ -22,10 +22,9 @@ from smdebug_lite.detectors.detector import Detector, counted
 from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.detectors.following import Pace, follow
 from smdebug_lite.detectors.profiles import Samples, Spans
-from smdebug_lite.detectors.saved import Saved
-from smdebug_lite.detectors.source import Source, in_written_order
+from smdebug_lite.detectors.source import Saved, Source, in_written_order
 from smdebug_lite.exceptions import DamagedRecord, SMDebugError
-from smdebug_lite.trials.steps import Names
+from smdebug_lite.trials.saved_steps import Names
 
 Route = list[tuple[str, list[Detector]]]
 

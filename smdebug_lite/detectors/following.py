@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from smdebug_lite.detectors.source import Source
-from smdebug_lite.storage import incidents
-from smdebug_lite.storage.s3.client import Unreachable
+from smdebug_lite.storage import vitals
+from smdebug_lite.storage.s3.store import Unreachable
 from smdebug_lite.trials.run import REMOTE_LOOK_SECONDS
 
 POLL_SECONDS = 0.25
@@ -54,7 +54,7 @@ def follow(
         with contextlib.suppress(OSError, Unreachable):
             if not (is_due or source.store.remote):  # There, each question is paid for.
                 ended = not job_is_gone and source.run.job.has_ended(look_now=False)
-                news = ended, len(source.store.names(incidents.FOLDER))
+                news = ended, len(source.store.names(vitals.INCIDENTS_FOLDER))
         if is_due or news != seen:
             with pace.working():
                 if look():

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from smdebug_lite.profiler.marks import STEP_PHASE_PREFIX
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader
+from smdebug_lite.profiler.thinning import STEP_PHASE_PREFIX
 from smdebug_lite.storage.system_file import SystemEvent, list_system_files, read_system_file
 from smdebug_lite.storage.trace_files import warn_of_damage
 from smdebug_lite.storage.trace_reader import (

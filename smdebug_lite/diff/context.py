@@ -12,15 +12,14 @@ import numpy as np
 
 from smdebug_lite.core.collection import Collection
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.core.phases import PHASE_OF_SPAN
-from smdebug_lite.core.vitals import PARAMETERS, STEPS, StepVitals
+from smdebug_lite.core.vitals import PARAMETERS, PHASE_OF_SPAN, STEPS, StepVitals
 from smdebug_lite.detectors.profiles import Spans, step_mode, step_of
 from smdebug_lite.diff.order import is_learning_rate
 from smdebug_lite.diff.results import Contrast
 from smdebug_lite.diff.sides import Side
 from smdebug_lite.diff.values import same_shape, told_apart
 from smdebug_lite.diff.walk import Walk
-from smdebug_lite.profiler.marks import COMMUNICATION_PHASE
+from smdebug_lite.profiler.thinning import COMMUNICATION_PHASE
 
 _PHASES = [f.removesuffix("_seconds") for f in StepVitals._fields if f.endswith("_seconds")]
 _SPAN_PHASES = {**PHASE_OF_SPAN, COMMUNICATION_PHASE: "communication"}

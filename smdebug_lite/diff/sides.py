@@ -17,7 +17,7 @@ from smdebug_lite.detectors.source import Source, in_written_order
 from smdebug_lite.diff import order
 from smdebug_lite.diff.order import GRADIENT, Stage
 from smdebug_lite.trials import Trial
-from smdebug_lite.trials.steps import Names, Part
+from smdebug_lite.trials.saved_steps import Names, Part
 from smdebug_lite.trials.vitals import Vitals
 
 GLOBAL, TRAIN = ModeKeys.GLOBAL, ModeKeys.TRAIN

@@ -17,7 +17,7 @@ from smdebug_lite.diff.sides import Side, mode_and_step
 from smdebug_lite.diff.tracks import Position
 from smdebug_lite.diff.values import LEAST_SCALE, Gap, Tolerance
 from smdebug_lite.trials import Tensor
-from smdebug_lite.trials.steps import Part
+from smdebug_lite.trials.saved_steps import Part
 
 _NORMS = ("l1", "l2")
 # smdebug's are the sample's in PyTorch, and matrix norms in TensorFlow.

@@ -4,14 +4,15 @@ A hook records them when SMPROFILER_CONFIG_PATH names a config file. The classes
 """
 
 from smdebug_lite.profiler.merge_timelines import MergedTimeline, MergeUnit
-from smdebug_lite.profiler.parsers import (
+from smdebug_lite.profiler.profiler_data_to_pandas import PandasFrame
+from smdebug_lite.profiler.python_profile_analysis import PyinstrumentAnalysis, cProfileAnalysis
+from smdebug_lite.profiler.readers import (
+    LocalAlgorithmMetricsReader,
+    LocalSystemMetricsReader,
     ProfilerSystemEvents,
     SMProfilerEvents,
     TensorboardProfilerEvents,
 )
-from smdebug_lite.profiler.profiler_data_to_pandas import PandasFrame
-from smdebug_lite.profiler.python_profile_analysis import PyinstrumentAnalysis, cProfileAnalysis
-from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
 
 __all__ = [
     "LocalAlgorithmMetricsReader",

@@ -21,10 +21,10 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patterns import finder
 from smdebug_lite.profiler import drawing
 from smdebug_lite.profiler.conversions import JOB_FILE, Job, Part
-from smdebug_lite.profiler.marks import STEP_PHASE_PREFIX
 from smdebug_lite.profiler.merge_timelines import readings_over
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.profiler.thinning import STEP_PHASE_PREFIX
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.trace_import import find_raw_traces
 from smdebug_lite.storage.trace_reader import TraceEvent
 from smdebug_lite.storage.trace_tracks import ChromeEvents, Track, dump_events
@@ -84,7 +84,7 @@ def convert(job: Job, scratch: Path) -> None:
 
 def _spans(job: Job) -> list[TraceEvent]:
     reader = LocalAlgorithmMetricsReader(job.root)
-    own = f"_{job.node}_{trace_layout.TIMELINE_SUFFIX}"
+    own = f"_{job.node}_{layout.TIMELINE_SUFFIX}"
     return reader.get_events(job.start_us, job.end_us, file_suffix_filter=own)
 
 
@@ -116,11 +116,11 @@ def _loader_spans(tracks: list[Track], part: Part, job: Job, steps: _Steps) -> I
 
 
 def _write_trace(job: Job, tracks: list[Track]) -> None:
-    path = trace_layout.claim_detailed_path(
+    path = layout.claim_detailed_path(
         Path(job.root), job.framework, job.node, job.first_step, job.start_us, job.end_us
     )
     with (
-        trace_layout.publishing(path) as growing,
+        layout.publishing(path) as growing,
         gzip.open(growing, "wt", compresslevel=5, encoding="ascii") as file,
     ):
         file.write(f'{{"baseTimeNanoseconds":{job.start_us * 1000},"traceEvents":')
@@ -138,7 +138,7 @@ def _write_for_tensorboard(job: Job, operators: list[Track]) -> None:
     own = readings_over(LocalSystemMetricsReader(job.root), base_us, end_us, job.system_host)
     title = f"steps_{job.first_step}-{job.last_step}"
     write_xplane(
-        trace_layout.claim_xplane_path(Path(job.tensorboard_dir), job.node, job.start_us, title),
+        layout.claim_xplane_path(Path(job.tensorboard_dir), job.node, job.start_us, title),
         [*drawing.tracks_of(spans, base_us), *operators],
         drawing.clip(drawing.counters_of(own, base_us, cores=False), end_us - base_us),
     )

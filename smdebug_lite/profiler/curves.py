@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from smdebug_lite.profiler.drawing import system_label
 from smdebug_lite.profiler.inbox import USER_PHASE
-from smdebug_lite.profiler.marks import STEP_PHASES
+from smdebug_lite.profiler.thinning import STEP_PHASES
 from smdebug_lite.storage.system_file import Metric, Sample
 from smdebug_lite.storage.tensorboard import TensorBoardFile
 from smdebug_lite.storage.trace_writer import Span

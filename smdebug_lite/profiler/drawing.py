@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from smdebug_lite.profiler.marks import COMMUNICATION_PHASE, STEP_PHASE_PREFIX
-from smdebug_lite.profiler.thinning import WHOLE_STEPS
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.profiler.thinning import COMMUNICATION_PHASE, STEP_PHASE_PREFIX, WHOLE_STEPS
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.system_file import Metric, Sample, SystemEvent
 from smdebug_lite.storage.trace_reader import DETAILED_TYPE, TraceEvent
 from smdebug_lite.storage.trace_tracks import Counter, Track
@@ -47,7 +46,7 @@ def _lanes(events: Iterable[TraceEvent]) -> dict[str, tuple[float, str]]:
     lanes: dict[str, tuple[float, str]] = {}
     for event in events:
         if event.node_id not in lanes and event.file_type != DETAILED_TYPE:
-            number, host = trace_layout.split_node(event.node_id)
+            number, host = layout.split_node(event.node_id)
             if number is None or number == event.pid:  # A process that is no rank goes by its id.
                 lanes[event.node_id] = math.inf, event.node_id
             else:
@@ -146,7 +145,7 @@ class Overview:
                 series.setdefault(metric, []).append((time_us - base_us, value))
         counters = [Counter(system_label(m), points) for m, points in series.items()]
         write_xplane(
-            trace_layout.claim_xplane_path(tensorboard_dir, node, base_us, "last_steps"),
+            layout.claim_xplane_path(tensorboard_dir, node, base_us, "last_steps"),
             [tracks[key] for key in sorted(tracks)],
             clip((counter for counter in counters if counter.name), end_us - base_us),
         )

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.profiler.marks import TimedStep
+from smdebug_lite.profiler.thinning import TimedStep
 from smdebug_lite.storage.system_file import Sample
 from smdebug_lite.storage.trace_writer import Span, Step, Thread
 

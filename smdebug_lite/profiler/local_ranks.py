@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smdebug_lite.core import environment
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import machine, process_birth
 
 LOOK_EVERY_S = 2.0
@@ -45,8 +45,8 @@ class LocalRanks:
         self.samples = not rank or os.environ.get(environment.LOCAL_RANK) == "0"
         self.peers: list[Peer] = []  # The other ranks; known to the one that samples.
         self._rank = rank
-        self._folder = root / trace_layout.SYSTEM / "ranks" / f"{zlib.crc32(machine().encode()):x}"
-        self._note = self._folder / f"{rank}{trace_layout.RANK_SUFFIX}"
+        self._folder = root / layout.SYSTEM / "ranks" / f"{zlib.crc32(machine().encode()):x}"
+        self._note = self._folder / f"{rank}{layout.RANK_SUFFIX}"
         self._next_look_s, self._lowest_since_s = 0.0, time.monotonic()
 
     def look(self) -> None:

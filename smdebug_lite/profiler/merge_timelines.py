@@ -11,9 +11,9 @@ from pathlib import Path
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
 from smdebug_lite.profiler import drawing
-from smdebug_lite.profiler.output import this_node
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.profiler.writer import this_node
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.store import is_remote, local_path
 from smdebug_lite.storage.system_file import SystemEvent
 from smdebug_lite.storage.trace_tracks import write_chrome_trace
@@ -96,7 +96,7 @@ class MergedTimeline:
                 f"These events of {self._framework.root} span {length_us / _DAY_US:,.0f} days, and "
                 f"a trace holds {_LONGEST_US // _DAY_US}. Choose a range of steps."
             )
-        sessions = self._output / "tensorboard" / trace_layout.PROFILE_SESSIONS
+        sessions = self._output / "tensorboard" / layout.PROFILE_SESSIONS
         if not Path(os.path.realpath(sessions)).is_relative_to(self._output.resolve()):
             raise SMDebugValueError(
                 f"{sessions} leads out of {self._output} by a link. Choose another output folder."
@@ -112,7 +112,7 @@ class MergedTimeline:
             for cores in (True, False)
         )
         write_chrome_trace(path, base_us, tracks, with_cores)
-        xplane = trace_layout.claim_xplane_path(self._output / "tensorboard", node, base_us, title)
+        xplane = layout.claim_xplane_path(self._output / "tensorboard", node, base_us, title)
         write_xplane(xplane, tracks, without)
         return str(path)
 

@@ -17,9 +17,9 @@ from typing import Any
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.profiler.config import CPROFILE
-from smdebug_lite.profiler.plugs import ProfilerBusy
 from smdebug_lite.profiler.ranges import PythonRange, cProfileTimer
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.profiler.tracing import ProfilerBusy
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.trace_writer import Step
 
 STATS_FILE = "python_stats"
@@ -168,5 +168,5 @@ def _label(step: Step, phase: str) -> str:
 def write_python_profile(folder: Path, files: Files) -> None:
     """Render a profile and write it."""
     for name, content in files().items():
-        with trace_layout.publishing(folder / name) as growing:
+        with layout.publishing(folder / name) as growing:
             growing.write_bytes(content)

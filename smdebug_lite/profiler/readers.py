@@ -1,4 +1,4 @@
-"""Events by time, from the output folder of a finished or a running job: ours or smdebug's.
+"""Events by time, from single files or the folder of a finished or running job: ours or smdebug's.
 
 A query lists the folder again, and loads only the files that can hold part of the answer.
 """
@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable
+from datetime import datetime
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,27 +16,51 @@ from typing import Any
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.exceptions import (
     SMDebugFileNotFoundError,
+    SMDebugTypeError,
     SMDebugValueError,
 )
-from smdebug_lite.profiler.marks import STEP_PHASE_PREFIX
-from smdebug_lite.profiler.thinning import WHOLE_STEPS
-from smdebug_lite.profiler.utils import TimeUnits, to_microseconds
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.profiler.thinning import STEP_PHASE_PREFIX, WHOLE_STEPS
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.s3.mirror import Mirror
 from smdebug_lite.storage.store import is_remote, location
 from smdebug_lite.storage.system_file import SystemEvent, list_system_files, read_system_file
+from smdebug_lite.storage.trace_files import warn_of_damage
 from smdebug_lite.storage.trace_reader import (
+    ProcessInfo,
     TraceEvent,
     TraceFile,
+    describe_trace_file,
     list_trace_files,
     read_trace_file,
     whole_number,
 )
 
+__all__ = ["TimeUnits"]
+
 # SageMaker's agent may put a sample into the file of the minute before or after its own.
 _SYSTEM_FILE_SLACK_US = 2_000_000
 # A file is renamed once, so a reader that loses this race three times has some other trouble.
 _TRIES = 3
+
+CONVERT_TO_MICROSECS = 1_000_000
+
+
+class TimeUnits(Enum):
+    """The unit of a time since the Unix epoch."""
+
+    SECONDS = 1
+    MILLISECONDS = 2
+    MICROSECONDS = 3
+    NANOSECONDS = 4
+
+
+def to_microseconds(time: float, unit: TimeUnits) -> float:
+    """`time`, given in `unit`, in microseconds."""
+    if not isinstance(unit, TimeUnits):
+        raise SMDebugTypeError(f"unit must be one of TimeUnits, such as SECONDS, not {unit!r}.")
+    if unit is TimeUnits.NANOSECONDS:
+        return time / 1000
+    return time * 1000.0 ** (TimeUnits.MICROSECONDS.value - unit.value)
 
 
 class _Reader:
@@ -137,9 +163,9 @@ class LocalAlgorithmMetricsReader(_Reader):
         start_us, end_us = to_microseconds(start_time, unit), to_microseconds(end_time, unit)
 
         def wanted(file: TraceFile) -> bool:
-            name = file.path.name.removesuffix(trace_layout.GROWING)
+            name = file.path.name.removesuffix(layout.GROWING)
             chosen = event_type in (None, file.file_type) and _has_suffix(name, file_suffix_filter)
-            chosen &= ranks is None or trace_layout.split_node(file.node_id)[0] in ranks
+            chosen &= ranks is None or layout.split_node(file.node_id)[0] in ranks
             return chosen and file.overlaps(start_us, end_us)
 
         return self._select(wanted, lambda e: e.start_time <= end_us and e.end_time >= start_us)
@@ -202,3 +228,110 @@ def system_events_within(
 
 def _has_suffix(name: str, suffixes: str | Iterable[str] | None) -> bool:
     return not suffixes or name.endswith(suffixes if isinstance(suffixes, str) else tuple(suffixes))
+
+
+def _existing(path: str | os.PathLike[str]) -> Path:
+    if not os.path.isfile(path):
+        raise SMDebugFileNotFoundError(
+            f"There is no file {os.fspath(path)}. For a whole folder, use "
+            "LocalAlgorithmMetricsReader or LocalSystemMetricsReader."
+        )
+    return Path(path).resolve()
+
+
+def _check(path: Path, read: list[Any], damage: dict[Path, str]) -> None:
+    """A file that was asked for by name must give something."""
+    if damage and not read:
+        raise SMDebugValueError(f"{path} is damaged: {damage[path]}. Choose another file.")
+    if damage:
+        warn_of_damage(path, damage[path])
+
+
+class _TraceEvents:
+    def __init__(self) -> None:
+        self._events: list[TraceEvent] = []
+        self._processes: dict[int | str, ProcessInfo] = {}
+
+    def read_events_from_file(self, tracefile: str | os.PathLike[str]) -> None:
+        """Add a file's events to those already read."""
+        file = describe_trace_file(_existing(tracefile))
+        damage: dict[Path, str] = {}
+        events, processes = read_trace_file(file, damage.__setitem__)
+        _check(file.path, events, damage)
+        self._events += events
+        self._processes.update(processes)
+
+    def get_all_events(self) -> list[TraceEvent]:
+        """The events in the order read."""
+        return list(self._events)
+
+    def get_events_start_time_sorted(self) -> list[TraceEvent]:
+        """The events by their start."""
+        return sorted(self._events, key=lambda event: event.start_time)
+
+    def get_events_end_time_sorted(self) -> list[TraceEvent]:
+        """The events by their end."""
+        return sorted(self._events, key=lambda event: event.end_time)
+
+    def get_events_within_time_range(
+        self, start_time: float, end_time: float, unit: TimeUnits = TimeUnits.MICROSECONDS
+    ) -> list[TraceEvent]:
+        """The events that overlap this range, ends included."""
+        start_us, end_us = to_microseconds(start_time, unit), to_microseconds(end_time, unit)
+        return [e for e in self._events if e.start_time <= end_us and e.end_time >= start_us]
+
+    def get_events_within_range(self, start_time: datetime, end_time: datetime) -> list[TraceEvent]:
+        """The same, between two datetimes."""
+        return self.get_events_within_time_range(
+            start_time.timestamp(), end_time.timestamp(), TimeUnits.SECONDS
+        )
+
+    def get_processes(self) -> dict[int | str, ProcessInfo]:
+        """The groups of tracks, by their `pid` in the file."""
+        return dict(self._processes)
+
+    def get_process_info(self, process_id: int | str) -> ProcessInfo:
+        """One group of tracks."""
+        if process_id not in self._processes:
+            raise SMDebugValueError(
+                f"No process {process_id!r} in the trace. It has {list(self._processes)}."
+            )
+        return self._processes[process_id]
+
+
+class SMProfilerEvents(_TraceEvents):
+    """The events of `*pythontimeline.json` files."""
+
+
+class TensorboardProfilerEvents(_TraceEvents):
+    """The events of `*trace.json.gz` files, which detailed profiling leaves."""
+
+
+class ProfilerSystemEvents:
+    """The readings in files of system samples."""
+
+    def __init__(self) -> None:
+        self._events: list[SystemEvent] = []
+
+    def read_events_from_file(self, eventfile: str | os.PathLike[str]) -> None:
+        """Add a file's readings to those already read."""
+        path = _existing(eventfile)
+        damage: dict[Path, str] = {}
+        events = read_system_file(path, damage.__setitem__)
+        _check(path, events, damage)
+        self._events += events
+
+    def get_all_events(self) -> list[SystemEvent]:
+        """The readings in the order read."""
+        return list(self._events)
+
+    def get_events_within_time_range(
+        self,
+        start_time: float,
+        end_time: float,
+        unit: TimeUnits = TimeUnits.MICROSECONDS,
+        event_type: str | None = None,
+    ) -> list[SystemEvent]:
+        """The readings in this range, ends included; of one `type`, or of all."""
+        start_us, end_us = to_microseconds(start_time, unit), to_microseconds(end_time, unit)
+        return system_events_within(self._events, start_us, end_us, event_type)

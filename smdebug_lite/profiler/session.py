@@ -16,8 +16,8 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
 from smdebug_lite.profiler.inbox import Inbox, UserSpan
-from smdebug_lite.profiler.marks import COMMUNICATION_PHASE, STEP_PHASES, TimedStep
-from smdebug_lite.profiler.plugs import LoaderTap, Tracer
+from smdebug_lite.profiler.thinning import COMMUNICATION_PHASE, STEP_PHASES, TimedStep
+from smdebug_lite.profiler.tracing import LoaderTap, Tracer
 from smdebug_lite.profiler.windows import TRAINING_MODES, Windows
 from smdebug_lite.profiler.writer import Writer
 

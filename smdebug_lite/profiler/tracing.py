@@ -1,4 +1,7 @@
-"""Runs a framework's profiler over a window of steps, and ends a window that grows too large.
+"""Running a framework's profiler over a window of steps: what an adapter supplies, and the limits.
+
+Every method is called on the training thread, between steps. One may raise: the range that it
+served is then given up, with a warning, and training goes on.
 
 Such a profiler keeps every event in memory until it stops, and cannot say how many it has. Nor can
 torch's be emptied on the way: started again inside a `record_function` block, such as DDP's, it
@@ -7,18 +10,25 @@ writes to freed memory. So a window's size is taken to be the growth of the heap
 
 from __future__ import annotations
 
+import ctypes
 import shutil
 import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from smdebug_lite.core.clock import now_us
+from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.profiler.conversions import Job, Part
-from smdebug_lite.profiler.heap import heap_meter
-from smdebug_lite.profiler.plugs import Tracer
 from smdebug_lite.storage.trace_import import find_raw_traces
+from smdebug_lite.storage.trace_writer import Span
+
+# A process that has loaded a framework holds more than this. If glibc reports less, the job has
+# been given another allocator.
+_PLAUSIBLE_BYTES = 32 * 2**20
 
 MAX_WINDOW_BYTES = 64 * 2**20
 
@@ -27,6 +37,72 @@ MAX_WINDOW_BYTES = 64 * 2**20
 _SETTLING_STEPS = 2
 _LOOKS = 3
 _LOOK_EVERY_US = 50_000
+
+
+class ProfilerBusy(SMDebugRuntimeError):
+    """The script runs a profiler of its own, which has the right of way."""
+
+
+class Tracer(Protocol):
+    """A framework's own profiler."""
+
+    # Whether its traces hold the waits for tf.data, which nothing else can see.
+    sees_loader: bool
+
+    def start(self, folder: Path) -> None:
+        """Start to record. The trace goes under `folder`, in a format of `trace_import`."""
+
+    def stop(self) -> None:
+        """Stop, and leave the trace. Raises ProfilerBusy if it had to give way meanwhile."""
+
+    def abandon(self) -> None:
+        """In a forked child: collect nothing more, and write nothing."""
+
+
+class LoaderTap(Protocol):
+    """Times a framework's data loaders."""
+
+    def start(self) -> None:
+        """Start to collect spans."""
+
+    def take(self) -> list[Span]:
+        """The spans since the last call. Those of the waits belong to the step that now begins."""
+
+    def stop(self) -> None:
+        """Stop, and leave nothing behind."""
+
+
+class _MallInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena a b c mapped d e in_use f g".split()  # noqa: SIM905
+    )
+
+
+@cache
+def heap_meter() -> Callable[[], int]:
+    """A function that gives the bytes in use, from glibc if it can tell.
+
+    Resident memory is the second choice: it stands still while freed memory is used again.
+    """
+    try:
+        mallinfo = ctypes.CDLL(None).mallinfo2
+    except (OSError, AttributeError, TypeError):
+        pass
+    else:
+        mallinfo.restype = _MallInfo
+
+        def in_use() -> int:
+            info = mallinfo()
+            return int(info.in_use + info.mapped)
+
+        if in_use() > _PLAUSIBLE_BYTES:
+            return in_use
+
+    import psutil
+
+    process = psutil.Process()
+    return lambda: process.memory_info().rss
 
 
 class TraceWindow:

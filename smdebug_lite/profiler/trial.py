@@ -1,21 +1,40 @@
-"""What `create_trial(path, profiler=True)` returns."""
+"""A profiler's output as a whole: the trial that reads it, and the check of its files."""
 
 from __future__ import annotations
 
 import math
 import os
 import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
-from smdebug_lite.exceptions import NoMoreProfilerData
+from smdebug_lite.exceptions import DamagedRecord, NoMoreProfilerData
+from smdebug_lite.profiler.python_profile_analysis import read_call_tree, read_stats
+from smdebug_lite.profiler.python_profilers import STATS_FILE
 from smdebug_lite.profiler.readers import LocalAlgorithmMetricsReader, LocalSystemMetricsReader
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import read_attempts
 from smdebug_lite.storage.places import open_store
 from smdebug_lite.storage.store import location
-from smdebug_lite.storage.system_file import SystemEvent
-from smdebug_lite.storage.trace_reader import TraceEvent
+from smdebug_lite.storage.system_file import SystemEvent, list_system_files, read_system_file
+from smdebug_lite.storage.trace_files import OnDamage, files_below
+from smdebug_lite.storage.trace_reader import TraceEvent, list_trace_files, read_trace_file
 
 _POLL_S = 0.5
+
+FOREIGN = "it is no file of the profiler"
+
+# Ours and smdebug's, of which no reader uses the content.
+_UNREAD = (
+    layout.END_MARKER,
+    layout.RANK_SUFFIX,
+    f"{STATS_FILE}.html",
+    ".metadata",
+    ".pb",
+    ".profile-empty",
+    "memory_profile.json.gz",
+)
 
 
 class ProfilerTrial:
@@ -58,7 +77,7 @@ class ProfilerTrial:
         attempts = () if self._store.remote else read_attempts(self._store)
         latest = {attempt.worker: attempt for attempt in attempts}
         gone = bool(latest) and all(attempt.is_running() is False for attempt in latest.values())
-        return gone or trace_layout.has_ended(root)
+        return gone or layout.has_ended(root)
 
     def wait_for_data(self, end_time: float, start_time: float) -> None:
         """Wait until the job has written something after `end_time`, or has ended.
@@ -73,3 +92,45 @@ class ProfilerTrial:
         later = max(start_time, self.get_latest_timestamp())
         if later == start_time and not any(r.get_events(later, math.inf) for r in readers):
             raise NoMoreProfilerData(start_time)
+
+
+def verify_profiles(folder: str | os.PathLike[str]) -> Iterator[tuple[Path, str]]:
+    """Each problem under a folder's framework/ and system/, as (path, what is wrong).
+
+    A file that no profiler wrote, and that the readers pass over, comes with `FOREIGN`.
+    """
+    root, found = Path(folder), []
+
+    def note(path: Path, why: str) -> None:
+        found.append((path, why))
+
+    traces = {file.path: file for file in list_trace_files(root, _ignore)}
+    samples = {file.path for file in list_system_files(root, _ignore)}
+    ended = layout.has_ended(root)
+    for part in (layout.FRAMEWORK, layout.SYSTEM):
+        for path in sorted(files_below(root / part, note)):
+            with suppress(FileNotFoundError):  # A growing file has just been finished.
+                if path in traces:
+                    read_trace_file(traces[path], note)
+                elif path in samples:
+                    read_system_file(path, note, finished=ended)
+                else:
+                    _verify_other(path, note)
+        yield from found
+        found.clear()
+
+
+def _verify_other(path: Path, on_damage: OnDamage) -> None:
+    try:
+        if path.name == STATS_FILE:
+            read_stats(path)
+        elif path.name == f"{STATS_FILE}.json":
+            read_call_tree(path)
+        elif not path.name.endswith(_UNREAD):
+            on_damage(path, FOREIGN)
+    except DamagedRecord as error:
+        on_damage(path, str(error))
+
+
+def _ignore(path: Path, why: str) -> None:
+    """The walk through all files tells of the same."""

@@ -18,10 +18,15 @@ from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.config import ProfilerConfig
 from smdebug_lite.profiler.inbox import WORKER_PHASE, Inbox
-from smdebug_lite.profiler.plugs import LoaderTap, ProfilerBusy, Tracer
 from smdebug_lite.profiler.python_profilers import PythonWindow
 from smdebug_lite.profiler.ranges import ProfilingRange
-from smdebug_lite.profiler.tracing import MAX_WINDOW_BYTES, TraceWindow
+from smdebug_lite.profiler.tracing import (
+    MAX_WINDOW_BYTES,
+    LoaderTap,
+    ProfilerBusy,
+    Tracer,
+    TraceWindow,
+)
 from smdebug_lite.profiler.writer import Writer
 from smdebug_lite.storage.trace_writer import Step
 

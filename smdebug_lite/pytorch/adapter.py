@@ -12,20 +12,20 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as module_hooks
+from torch.nn.modules import module as torch_modules
 from torch.optim import Optimizer
 
 from smdebug_lite.capture.session import Adapter, Session
 from smdebug_lite.core import changes
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.pytorch import census, compiled, hiding, sharding
-from smdebug_lite.pytorch.activations import Activations, tensors_in
-from smdebug_lite.pytorch.attach import contained
+from smdebug_lite.pytorch import census, model_calls, module_hooks
+from smdebug_lite.pytorch.activations import Activations, Losses, tensors_in
+from smdebug_lite.pytorch.autograd_events import UpdateWatch
 from smdebug_lite.pytorch.collection import Collection
 from smdebug_lite.pytorch.gradients import MAX_WAIT_STEPS, Gradients
-from smdebug_lite.pytorch.losses import Losses
 from smdebug_lite.pytorch.models import OUTPUT, Models, Selection
-from smdebug_lite.pytorch.optimizers import UpdateWatch
+from smdebug_lite.pytorch.module_hooks import contained
+from smdebug_lite.torch_runtime import sharding
 
 NO_TRAINING = (ModeKeys.EVAL, ModeKeys.PREDICT)
 
@@ -52,7 +52,7 @@ class TorchAdapter(Adapter, ABC):
 
     def add_model(self, module: nn.Module) -> None:
         """Follow a model, unless that is done already."""
-        model = compiled.unwrap(module)
+        model = model_calls.unwrap(module)
         if not (label := self._models.add(model)):
             return
         if sharding.has_flat_shards(model):
@@ -113,7 +113,7 @@ class TorchAdapter(Adapter, ABC):
     def disown(self) -> None:
         if self._activations:
             self._activations.begin(None, None)
-        hiding.PATCHES.release(self)
+        module_hooks.PATCHES.release(self)
         while self._parts:
             self._parts.pop().remove()
         self._activations = self.gradients = self._selection = None
@@ -169,7 +169,7 @@ class TorchAdapter(Adapter, ABC):
 
     def _take_census(self) -> None:
         if self._census is None:
-            hiding.PATCHES.hold(self)
+            module_hooks.PATCHES.hold(self)
             self._census = census.Census(self.search)
             self._parts.append(self._census)
 
@@ -181,8 +181,8 @@ class TorchAdapter(Adapter, ABC):
         self._parts.append(updates := self._watch_updates())
         on_change = contained(self._on_model_change, self._faults)
         self._parts += [
-            module_hooks.register_module_module_registration_hook(on_change),
-            module_hooks.register_module_parameter_registration_hook(on_change),
+            torch_modules.register_module_module_registration_hook(on_change),
+            torch_modules.register_module_parameter_registration_hook(on_change),
         ]
         if recorder := self._session.recorder:
             self.gradients = Gradients(recorder, updates)
@@ -190,7 +190,7 @@ class TorchAdapter(Adapter, ABC):
 
     def _on_model_change(self, parent: nn.Module, name: str, child: Any) -> None:
         self._models.note_change(parent)
-        if name == compiled.WRAPPED and compiled.is_wrapper(parent):
+        if name == model_calls.WRAPPED and model_calls.is_wrapper(parent):
             self._adopt(parent, child)
             self._losses.adopt(parent, child)
 

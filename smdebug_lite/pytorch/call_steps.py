@@ -16,13 +16,17 @@ from torch import is_grad_enabled, nn
 from torch.optim import Optimizer
 
 from smdebug_lite.capture.session import Session
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch import model_calls
 from smdebug_lite.pytorch.adapter import NO_TRAINING, TorchAdapter
-from smdebug_lite.pytorch.backward import BackwardWatch
-from smdebug_lite.pytorch.calls import ModelCalls
-from smdebug_lite.pytorch.internals import in_reentrant_checkpoint
-from smdebug_lite.pytorch.optimizers import UpdateWatch, is_nested_step, parameters_of
+from smdebug_lite.pytorch.autograd_events import (
+    BackwardWatch,
+    UpdateWatch,
+    is_nested_step,
+    parameters_of,
+)
+from smdebug_lite.pytorch.model_calls import ModelCalls
 from smdebug_lite.pytorch.phases import Phases
+from smdebug_lite.torch_runtime.internals import in_reentrant_checkpoint
 
 
 class CallSteps(TorchAdapter):
@@ -69,7 +73,7 @@ class CallSteps(TorchAdapter):
 
     def _adopt(self, wrapper: nn.Module, model: nn.Module) -> None:
         for calls in self._calls:
-            if calls.model() in (model, compiled.replica(model)):
+            if calls.model() in (model, model_calls.replica(model)):
                 calls.adopt(wrapper)
 
     def _begin(self, grad_enabled: bool) -> None:

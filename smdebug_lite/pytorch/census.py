@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import SharedPatches
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch import model_calls
 
 # A larger heap takes more than about half a second to search.
 _MAX_BLOCKS_SEARCHED = 10_000_000
@@ -82,18 +82,18 @@ def instances(kind: Any) -> list[Any]:
 
 def wrappers_of(module: nn.Module) -> list[nn.Module]:
     """What torch.compile has made of `module`, or of DDP around it."""
-    wrappers = instances(compiled.wrapper_class() or ())
-    inner = ((w, vars(w).get("_modules", {}).get(compiled.WRAPPED)) for w in wrappers)
-    return [w for w, own in inner if own is not None and module in (own, compiled.replica(own))]
+    wrappers = instances(model_calls.wrapper_class() or ())
+    inner = ((w, vars(w).get("_modules", {}).get(model_calls.WRAPPED)) for w in wrappers)
+    return [w for w, own in inner if own is not None and module in (own, model_calls.replica(own))]
 
 
 def outermost_modules() -> list[nn.Module]:
     """Every module with parameters that is no part of another."""
-    wrapper = compiled.wrapper_class() or ()
+    wrapper = model_calls.wrapper_class() or ()
     modules = [m for m in instances(nn.Module) if "_modules" in vars(m)]
     modules = [module for module in modules if not isinstance(module, wrapper)]
     children = (child for module in modules for child in module._modules.values())
-    inner = {id(compiled.unwrap(c) if isinstance(c, wrapper) else c) for c in children}
+    inner = {id(model_calls.unwrap(c) if isinstance(c, wrapper) else c) for c in children}
     return [m for m in modules if id(m) not in inner and next(m.parameters(), None) is not None]
 
 

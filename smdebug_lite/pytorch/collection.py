@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from smdebug_lite.core import changes, collection, collection_manager
+from smdebug_lite.core import changes, collection
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.exceptions import SMDebugTypeError
 
@@ -49,7 +49,7 @@ class Collection(collection.Collection):
         return super().is_empty() and not self.modules
 
 
-class CollectionManager(collection_manager.CollectionManager):
+class CollectionManager(collection.CollectionManager):
     """The collections of a PyTorch hook."""
 
     collection_class = Collection

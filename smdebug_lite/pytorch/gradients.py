@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 
 from smdebug_lite.capture.recorder import OpenStep, Recorder
 from smdebug_lite.core.records import Keep
-from smdebug_lite.pytorch import census, device, sharding
-from smdebug_lite.pytorch.backward import BackwardWatch
+from smdebug_lite.pytorch import census
+from smdebug_lite.pytorch.autograd_events import BackwardWatch, UpdateWatch, parameters_of
 from smdebug_lite.pytorch.models import Slot
-from smdebug_lite.pytorch.optimizers import UpdateWatch, parameters_of
+from smdebug_lite.torch_runtime import device, sharding
 
 OVERFLOW = "gradient_overflow"
 NOT_APPLIED = "gradients_not_applied"

@@ -22,11 +22,10 @@ from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.adapter import TorchAdapter
 from smdebug_lite.pytorch.call_steps import CallSteps
 from smdebug_lite.pytorch.collection import CollectionManager
-from smdebug_lite.pytorch.copier import TorchCopier
-from smdebug_lite.pytorch.internals import run_while_compiling
 from smdebug_lite.pytorch.models import OUTPUT
-from smdebug_lite.pytorch.profiling import TorchTracer
-from smdebug_lite.pytorch.profiling_loader import DataLoaderTap
+from smdebug_lite.torch_runtime.copier import TorchCopier
+from smdebug_lite.torch_runtime.internals import run_while_compiling
+from smdebug_lite.torch_runtime.profiling import DataLoaderTap, TorchTracer
 
 
 @run_while_compiling

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from smdebug_lite.capture.plan import Plan, Wish
 from smdebug_lite.core import changes
 from smdebug_lite.core.records import Keep
-from smdebug_lite.pytorch import compiled, sharding
+from smdebug_lite.pytorch import model_calls
 from smdebug_lite.pytorch.collection import CollectionManager
+from smdebug_lite.torch_runtime import sharding
 
 GRADIENT_PREFIX = "gradient/"
 INPUT, OUTPUT = "_input_", "_output_"
@@ -150,11 +151,11 @@ class Models:
     def has_compiled_forward(self, label: str) -> bool:
         """Whether a model's `forward` alone is compiled."""
         model = self._roots[label]()
-        return model is not None and compiled.has_compiled_forward(model)
+        return model is not None and model_calls.has_compiled_forward(model)
 
     def name_of(self, wanted: nn.Module) -> str | None:
         """The name that a module's tensors begin with."""
-        wanted = compiled.unwrap(wanted)
+        wanted = model_calls.unwrap(wanted)
         return next((part.name for part in self.walk() if part.module is wanted), None)
 
     def parameter_ids(self) -> set[int]:
@@ -183,7 +184,7 @@ class Models:
                 if graph and not path.startswith(f"{graph.path}."):
                     graph = None
                 own.append(Part(label, path, plain, name, module, graph and graph.module))
-                if path and graph is None and compiled.is_compiled(module):
+                if path and graph is None and model_calls.is_compiled(module):
                     graph = own[-1]
             taken.update(part.plain_path for part in own)
             parts += own
@@ -218,7 +219,7 @@ class Models:
         for part in parts:
             # The model's own tensors are taken where it is called, and a compiled submodule's at
             # its wrapper.
-            if not part.path or part.path.rpartition(".")[2] == compiled.WRAPPED:
+            if not part.path or part.path.rpartition(".")[2] == model_calls.WRAPPED:
                 continue
             names = [[f"{part.name}{side}{n}" for n in numbers] for side in (INPUT, OUTPUT)]
             inputs, outputs = (any(map(plan.wants, side)) for side in names)
@@ -255,9 +256,9 @@ def _without_built_in_patterns(wish: Wish) -> Wish:
 
 
 def _without_wrappers(path: str) -> str:
-    if compiled.WRAPPED not in path:
+    if model_calls.WRAPPED not in path:
         return path
-    return ".".join(part for part in path.split(".") if part != compiled.WRAPPED)
+    return ".".join(part for part in path.split(".") if part != model_calls.WRAPPED)
 
 
 def _numbers_to_try(plan: Plan) -> list[int]:

@@ -1,19 +1,141 @@
-"""Forward, backward, optimizer and communication spans for the timeline, by the host's clock."""
+"""Spans for the timeline: forward, backward, optimizer, and a rank's waits for the others.
+
+Collectives that Python starts, FSDP's among them, end in `Work.wait`. DDP waits in C++: for its
+buffers in `_broadcast_coalesced`, and for its gradients in a callback that autograd runs after the
+last node. Such callbacks run in the order of queueing, so one queued at the root marks that moment.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from threading import get_ident
+from typing import Any, Protocol
 
+import torch
+import torch.distributed as dist
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.profiler.marks import SHORTEST_WAIT_US
+from smdebug_lite.core.patches import SharedPatches
 from smdebug_lite.profiler.session import Profiler
-from smdebug_lite.pytorch.attach import contained
-from smdebug_lite.pytorch.backward import BackwardWatch
-from smdebug_lite.pytorch.profiling_waits import Waits
+from smdebug_lite.profiler.thinning import SHORTEST_WAIT_US
+from smdebug_lite.pytorch.autograd_events import BackwardWatch
+from smdebug_lite.pytorch.module_hooks import contained
+from smdebug_lite.torch_runtime.internals import backward_id, process_groups
+
+
+class WaitListener(Protocol):
+    """Whoever times the waits."""
+
+    def wait_begins(self, name: str) -> None:
+        """The rank starts to wait."""
+
+    def wait_ends(self, failed: bool) -> None:
+        """It goes on; or the collective has raised."""
+
+
+class Waits:
+    """Tells of a rank's waits. It does nothing in a job of one process."""
+
+    def __init__(self, listener: WaitListener, faults: Faults) -> None:
+        self._listener, self._faults = listener, faults
+        self._begin, self._end = contained(self._began, faults), contained(self._ended, faults)
+        self._thread = get_ident()
+        self._on = self._open = False
+        self._root_hook: Any = None
+        contained(self._listen, faults)()
+
+    def backward_begins(self, roots: tuple[Any, ...]) -> None:
+        """A backward pass is about to run from these tensors."""
+        if not (self._on or (process_groups and self._listen())):
+            return
+        self._thread, self._open = get_ident(), False
+        compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+        node = getattr(roots[0], "grad_fn", None) if roots else None
+        if node is not None and not getattr(compiled, "compiled_autograd_enabled", False):
+            self._root_hook = node.register_prehook(contained(self._at_root, self._faults))
+
+    def backward_ended(self, failed: bool) -> None:
+        """The pass has returned or raised."""
+        hook, self._root_hook = self._root_hook, None
+        if hook is not None:
+            hook.remove()
+            self._ended(failed)
+
+    def remove(self) -> None:
+        """Stop, and leave torch.distributed as it was."""
+        self._on = False
+        _patches.release(self)
+
+    def _listen(self) -> bool:
+        """The script may make its process group after the hook."""
+        self._on = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if self._on:
+            _patches.hold(self)
+        return self._on
+
+    def _at_root(self, gradients: object) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._begin("gradients"))
+
+    def _began(self, name: str) -> bool:
+        # Another thread's collectives, as for a checkpoint, hold up no step. A GPU's backward pass
+        # runs on a thread of its own.
+        if self._open or (get_ident() != self._thread and backward_id() == -1):
+            return False
+        self._listener.wait_begins(name)
+        self._open = True
+        return True
+
+    def _ended(self, failed: bool) -> None:
+        if self._open:
+            self._open = False
+            self._listener.wait_ends(failed)
+
+
+@contextmanager
+def _waiting(name: str) -> Iterator[None]:
+    waiting, failed = [waits for waits in _patches.holders if waits._begin(name)], True
+    try:
+        yield
+        failed = False
+    finally:
+        for waits in waiting:
+            waits._end(failed)
+
+
+def _timed_wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    # By this name and first argument pybind11 knows a subclass's call of its base, which it would
+    # otherwise send back to the subclass, without end.
+    @wraps(original)
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(self, *args, **kwargs)
+        with _waiting(sys._getframe(1).f_code.co_name):  # Such as all_reduce or barrier.
+            return original(self, *args, **kwargs)
+
+    return wait
+
+
+def _timed_broadcast(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def broadcast(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        with _waiting("buffers"):
+            return original(*args, **kwargs)
+
+    return broadcast
+
+
+_patches = SharedPatches(
+    lambda: [(dist.Work, "wait", _timed_wait), (dist, "_broadcast_coalesced", _timed_broadcast)]
+)
 
 
 class Phases:

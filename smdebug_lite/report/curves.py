@@ -12,9 +12,8 @@ from smdebug_lite.core.records import SCALAR_PREFIX
 from smdebug_lite.core.vitals import EVALUATION
 from smdebug_lite.detectors.builtin.system import CPU, GPU, GPU_MEMORY, IO_WAIT
 from smdebug_lite.report import thinning
-from smdebug_lite.report.reading import Reading
+from smdebug_lite.report.reading import PHASES, Reading
 from smdebug_lite.report.rows import Block, Chart, Curve, Missing, Section
-from smdebug_lite.report.steps import PHASES
 
 TO_WATCH = "Run the script with `smdebug-lite run`, or call `smdebug_lite.watch(model)`."
 TO_PROFILE = "Use `smdebug-lite run`, or point `SMPROFILER_CONFIG_PATH` at a profiler config."

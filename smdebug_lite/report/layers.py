@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from smdebug_lite.core.vitals import ACTIVATIONS, PARAMETERS
-from smdebug_lite.report import saved, thinning
-from smdebug_lite.report.reading import Reading
+from smdebug_lite.report import gathering, thinning
+from smdebug_lite.report.reading import Reading, latest
 from smdebug_lite.report.rows import (
     Block,
     Distribution,
@@ -16,7 +16,6 @@ from smdebug_lite.report.rows import (
     Missing,
     Section,
 )
-from smdebug_lite.report.steps import latest
 from smdebug_lite.trials.vitals import Vitals
 
 # A title, a unit, and what to look for.
@@ -46,10 +45,10 @@ _OF_VITALS = {
     (ACTIVATIONS, "saturated"): ("Saturation", "share", "Values at a bound of tanh or sigmoid."),
 }
 _KINDS = {
-    saved.GRADIENTS: "Saved gradients",
-    saved.WEIGHTS: "Saved weights",
-    saved.ACTIVATIONS: "Saved activations",
-    saved.OTHERS: "Other tensors",
+    gathering.GRADIENTS: "Saved gradients",
+    gathering.WEIGHTS: "Saved weights",
+    gathering.ACTIVATIONS: "Saved activations",
+    gathering.OTHERS: "Other tensors",
 }
 _TO_SAVE = 'Record with `include_collections=["weights", "gradients"]`'
 
@@ -117,7 +116,9 @@ def _distributions(reading: Reading) -> Distributions | None:
         tensors.append(Distribution(name, steps, rows[:, 2:], steps[rows[:, 1] == 0]))
     # The page opens on the first that went bad, or else a layer's weights.
     kinds = reading.saved.kinds
-    tensors.sort(key=lambda t: (min(t.not_finite, default=np.inf), kinds[t.name] != saved.WEIGHTS))
-    many = len(tensors) >= saved.MAX_DISTRIBUTIONS
-    note = f"Of the first {saved.MAX_DISTRIBUTIONS:,} tensors." if many else ""
+    tensors.sort(
+        key=lambda t: (min(t.not_finite, default=np.inf), kinds[t.name] != gathering.WEIGHTS)
+    )
+    many = len(tensors) >= gathering.MAX_DISTRIBUTIONS
+    note = f"Of the first {gathering.MAX_DISTRIBUTIONS:,} tensors." if many else ""
     return Distributions(tensors, note) if tensors else None

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from smdebug_lite.detectors.detector import counted
 from smdebug_lite.exceptions import SMDebugError
+from smdebug_lite.profiler.python_profile_analysis import Function, read_stats
 from smdebug_lite.profiler.python_profilers import STATS_FILE
-from smdebug_lite.profiler.stats_file import Function, read_stats
 from smdebug_lite.report.rows import Block, Column, Missing, Table
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.trace_files import OnDamage, files_below
 from smdebug_lite.storage.trace_reader import (
     DETAILED_TYPE,
@@ -97,7 +97,7 @@ class Operators:
 
 def python_functions(root: Path, on_damage: OnDamage) -> Block:
     """The top functions of the profiled steps."""
-    found = (p for p in files_below(root / trace_layout.FRAMEWORK) if p.name == STATS_FILE)
+    found = (p for p in files_below(root / layout.FRAMEWORK) if p.name == STATS_FILE)
     # smdebug also profiles the imports and the exit, which would drown the steps.
     paths = [p for p in found if not p.parent.name.startswith(("prestepzero", "posthookclose"))]
     paths = sorted(paths, key=lambda path: path.parent.name.rpartition("-")[2])[-_PROFILES:]

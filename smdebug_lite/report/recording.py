@@ -11,9 +11,8 @@ from smdebug_lite.detectors.detector import counted
 from smdebug_lite.detectors.findings import Status
 from smdebug_lite.report.curves import TO_WATCH
 from smdebug_lite.report.reading import Reading
-from smdebug_lite.report.rows import Block, Column, Missing, Section, Table
-from smdebug_lite.report.wording import shown
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.report.rows import Block, Column, Missing, Section, Table, shown
+from smdebug_lite.storage import layout
 
 _MAX_ROWS = 50
 _FOLDERS = {
@@ -59,9 +58,7 @@ def _cost(reading: Reading) -> Table:
     rows.append(("Saved", f"{counted(len(names), 'tensor')}, on {counted(len(steps), 'step')}"))
     sizes: Counter[str] = Counter()
     for folder, what in _FOLDERS.items() if os.path.isdir(reading.source.path) else ():
-        root = (
-            reading.source.profiler_dir if folder in trace_layout.FOLDERS else reading.source.path
-        )
+        root = reading.source.profiler_dir if folder in layout.FOLDERS else reading.source.path
         sizes[what] += _disk_bytes(f"{root}/{folder}")
     if parts := [f"{what} {shown(size, 'bytes')}" for what, size in sizes.most_common() if size]:
         rows.append(("Disk", f"about {shown(sizes.total(), 'bytes')}: {', '.join(parts)}"))

@@ -24,9 +24,9 @@ import numpy as np
 
 from smdebug_lite.core.version import VERSION
 from smdebug_lite.exceptions import SMDebugRuntimeError
-from smdebug_lite.report import wording
+from smdebug_lite.report import rows
+from smdebug_lite.report.reading import PHASES
 from smdebug_lite.report.rows import Page, Table
-from smdebug_lite.report.steps import PHASES
 
 _SCRIPTS = ("data.js", "charts.js", "layers.js", "page.js")
 
@@ -68,7 +68,7 @@ def render(page: Page, reload_seconds: float = 0) -> str:
         hashes=[_hash(script.encode()), plotly_hash],
         reload_seconds=reload_seconds,
         version=VERSION,
-        made=wording.moment(time.time()),
+        made=rows.moment(time.time()),
     )
     return html.encode(errors="backslashreplace").decode()  # A name may hold a lone surrogate.
 
@@ -136,7 +136,7 @@ def _template() -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(shown=wording.shown, with_code=with_code, width=_width)
+    environment.filters.update(shown=rows.shown, with_code=with_code, width=_width)
     environment.filters.update(phase_totals=_phase_totals, kind=lambda b: type(b).__name__)
     environment.globals["phases"] = list(PHASES.values())
     return environment.get_template("page.html")

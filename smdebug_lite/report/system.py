@@ -17,9 +17,9 @@ from smdebug_lite.detectors.builtin.system import (
 )
 from smdebug_lite.detectors.profiles import percentiles
 from smdebug_lite.report.curves import MEMORY, TO_PROFILE
+from smdebug_lite.report.gathering import Timeline
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Block, Chart, Column, Curve, Measure, Missing, Section, Table
-from smdebug_lite.report.timeline import Timeline
 from smdebug_lite.report.verdict import rules_table
 
 _METRICS = {

@@ -7,10 +7,8 @@ import numpy as np
 from smdebug_lite.detectors.detector import counted
 from smdebug_lite.report.curves import TO_WATCH, Curves
 from smdebug_lite.report.operators import python_functions
-from smdebug_lite.report.reading import Reading
-from smdebug_lite.report.rows import Block, Column, Missing, Section, Table
-from smdebug_lite.report.steps import PHASES, Steps
-from smdebug_lite.report.wording import shown
+from smdebug_lite.report.reading import PHASES, Reading, Steps
+from smdebug_lite.report.rows import Block, Column, Missing, Section, Table, shown
 
 _MAX_WORKERS, _MAX_SPANS = 256, 12
 _LOADER = {

@@ -15,8 +15,7 @@ from smdebug_lite.detectors.builtin.system import TO_PROFILE
 from smdebug_lite.detectors.detector import Detector
 from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.detectors.following import Pace
-from smdebug_lite.detectors.saved import Saved
-from smdebug_lite.detectors.source import Source
+from smdebug_lite.detectors.source import Saved, Source
 from smdebug_lite.exceptions import SMDebugError
 from smdebug_lite.storage.system_file import list_system_files
 from smdebug_lite.storage.trace_reader import list_trace_files

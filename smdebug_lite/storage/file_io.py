@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from smdebug_lite.core.clock import now_us
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import CollectionManager
 from smdebug_lite.core.log import logger
 from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.core.patterns import finder

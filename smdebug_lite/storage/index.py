@@ -16,7 +16,7 @@ from google_crc32c import extend
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
-from smdebug_lite.core.shards import Shard
+from smdebug_lite.core.reductions import Shard
 from smdebug_lite.core.version import FORMAT_VERSION
 from smdebug_lite.exceptions import DamagedRecord, SMDebugNotImplementedError
 

@@ -9,7 +9,7 @@ from smdebug_lite.core import environment
 from smdebug_lite.storage.store import LocalStore, Store, is_remote
 
 if TYPE_CHECKING:
-    from smdebug_lite.storage.s3.hold import Hold
+    from smdebug_lite.storage.s3.destination import Hold
 
 
 class Places:
@@ -41,7 +41,7 @@ class Places:
             self._holds.pop().release(wait)
 
     def _hold(self, address: str, resume: bool) -> Hold:
-        from smdebug_lite.storage.s3.hold import Hold
+        from smdebug_lite.storage.s3.destination import Hold
 
         for hold in self._holds:
             if hold.address == address:

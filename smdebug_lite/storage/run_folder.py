@@ -18,6 +18,7 @@ from smdebug_lite.exceptions import DamagedRecord, SMDebugRuntimeError
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import (
     Attempt,
+    Launch,
     attempt_names,
     machine,
     process_birth,
@@ -25,7 +26,6 @@ from smdebug_lite.storage.attempts import (
     read_attempts,
 )
 from smdebug_lite.storage.index import StepIndex, check_format
-from smdebug_lite.storage.launch import Launch
 from smdebug_lite.storage.series import SeriesReader
 from smdebug_lite.storage.store import LocalStore, Store
 from smdebug_lite.storage.vitals import VitalsReader

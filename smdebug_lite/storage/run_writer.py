@@ -23,14 +23,13 @@ from smdebug_lite.storage.attempts import Attempt
 from smdebug_lite.storage.cap import RunCap
 from smdebug_lite.storage.collections_file import CollectionsFile
 from smdebug_lite.storage.events import DTYPE_CODES, TensorEncoder
-from smdebug_lite.storage.exports import Exports
 from smdebug_lite.storage.run_folder import end_attempt, note_attempt, restore_attempt
 from smdebug_lite.storage.segments import Segments
 from smdebug_lite.storage.series import SeriesWriter
 from smdebug_lite.storage.step_file import StepFile
 from smdebug_lite.storage.store import LocalStore
-from smdebug_lite.storage.summary import SummaryWriter
-from smdebug_lite.storage.survivors import surviving_steps
+from smdebug_lite.storage.summary import SummaryWriter, surviving_steps
+from smdebug_lite.storage.tensorboard import Exports
 
 _PENDING_SCALARS = 10_000
 _ATTEMPT_SECONDS = 5.0

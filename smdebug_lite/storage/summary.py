@@ -7,17 +7,19 @@ index file that had it, and evenly spaced steps that share one are a single row.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import layout, tfrecord
+from smdebug_lite.storage.attempts import Attempt
 from smdebug_lite.storage.index import StepIndex, split_index
 from smdebug_lite.storage.store import MAX_FILE_BYTES, LocalStore
 
@@ -185,3 +187,16 @@ def _texts(values: Any) -> list[str]:
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
         raise ValueError("a name is not text")
     return values
+
+
+def surviving_steps(store: LocalStore, attempt: Attempt) -> Iterator[tuple[StepIndex, bytes]]:
+    """The index of each whole step, parsed and as it is stored. One without its data is removed."""
+    for step, worker in layout.steps_among(key for key, _ in store.walk(layout.INDEX)):
+        if worker == attempt.worker and step >= attempt.first_step:
+            key = layout.index_file(step, worker)
+            with contextlib.suppress(OSError, DamagedRecord):
+                index = StepIndex.decode(data := store.read(key), step)
+                if index.event_file and not store.exists(index.event_file):
+                    store.remove(key)
+                else:
+                    yield index, data

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smdebug_lite.exceptions import DamagedRecord
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.free_space import require_room
 from smdebug_lite.storage.trace_files import (
     MAX_TIME_US,
@@ -101,7 +101,7 @@ class SystemWriter:
         self.close()
         require_room(self._root)
         while self._file is None:
-            path = trace_layout.system_path(self._root, second, self._host)
+            path = layout.system_path(self._root, second, self._host)
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.exists():
                 second -= 1  # Another job's. An earlier name still precedes every sample.
@@ -120,7 +120,7 @@ class SystemWriter:
 
 def list_system_files(root: Path, on_damage: OnDamage = warn_of_damage) -> list[SystemFile]:
     """The files of samples under a profiler's output folder, oldest first."""
-    paths = files_below(root / trace_layout.SYSTEM, on_damage)
+    paths = files_below(root / layout.SYSTEM, on_damage)
     named = ((_FILE_NAME.fullmatch(path.name), path) for path in paths)
     return sorted(SystemFile(int(m[1]) * 1_000_000, m[2], path) for m, path in named if m)
 

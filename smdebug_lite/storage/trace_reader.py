@@ -11,21 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from smdebug_lite.exceptions import DamagedRecord
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.trace_files import (
     MAX_TIME_US,
     OnDamage,
     files_below,
     is_shallow,
+    load_trace,
+    read_extent,
     warn_of_damage,
 )
-from smdebug_lite.storage.trace_text import load_trace, read_extent
 from smdebug_lite.storage.trace_writer import BASE_TIME_KEY
 
 TIMELINE_TYPE = "PythontimelineMetrics"
 DETAILED_TYPE = "TFProfilerMetrics"
 _FILE_TYPES = {
-    trace_layout.TIMELINE_SUFFIX: TIMELINE_TYPE,
+    layout.TIMELINE_SUFFIX: TIMELINE_TYPE,
     "model_timeline.json": "DetailedframeworkMetrics",
     "horovod_timeline.json": "HorovodMetrics",
     "smdataparallel_timeline.json": "SMDataParallelMetrics",
@@ -107,7 +108,7 @@ class TraceFile:
 
     def _read_extent(self) -> dict[str, Any]:
         if self._extent is None:
-            ours = self.path.name.endswith(trace_layout.TIMELINE_SUFFIX)
+            ours = self.path.name.endswith(layout.TIMELINE_SUFFIX)
             self._extent = read_extent(self.path) if ours else {}
         return self._extent
 
@@ -116,25 +117,25 @@ def describe_trace_file(path: Path) -> TraceFile:
     """What a trace file's name, or the `.metadata` file in its window's folder, says about it."""
     if name := _TIMELINE_NAME.fullmatch(path.name):
         end_us = int(name[1]) if name[1] and not name[4] else math.inf
-        return TraceFile(path, _FILE_TYPES[name[3]], trace_layout.node_id(name[2]), 0, end_us)
+        return TraceFile(path, _FILE_TYPES[name[3]], layout.node_id(name[2]), 0, end_us)
     if not path.name.endswith(".gz"):
         return TraceFile(path, TIMELINE_TYPE, path.stem)
-    node = path.name.removesuffix(f".{trace_layout.DETAILED_SUFFIX}")
+    node = path.name.removesuffix(f".{layout.DETAILED_SUFFIX}")
     found = []
-    if path.parent.parent.match(trace_layout.PROFILE_SESSIONS):
+    if path.parent.parent.match(layout.PROFILE_SESSIONS):
         found = [_METADATA_NAME.fullmatch(p.name) for p in path.parents[3].glob("*.metadata")]
     windows = [window for window in found if window]
     # smdebug names the trace by its host alone; we name it by the whole node.
     window = next((w for w in windows if w[1] == node), windows[0] if windows else None)
     if window is None:
         return TraceFile(path, DETAILED_TYPE, node)
-    node_id = trace_layout.node_id(node) if window[1] == node else node
+    node_id = layout.node_id(node) if window[1] == node else node
     return TraceFile(path, DETAILED_TYPE, node_id, int(window[2]), int(window[3]), int(window[2]))
 
 
 def list_trace_files(root: Path, on_damage: OnDamage = warn_of_damage) -> list[TraceFile]:
     """The trace files under a profiler's output folder by their end; growing ones come last."""
-    folder = root / trace_layout.FRAMEWORK
+    folder = root / layout.FRAMEWORK
     # Growing files come first: one that is finished meanwhile is then listed twice, not missed.
     paths = [path for path in files_below(folder, on_damage) if _is_trace(path, len(folder.parts))]
     files = sorted(map(describe_trace_file, paths), key=lambda file: (file.end_us, file.path))
@@ -150,8 +151,8 @@ def list_trace_files(root: Path, on_damage: OnDamage = warn_of_damage) -> list[T
 def _is_trace(path: Path, depth: int) -> bool:
     *folders, name = path.parts[depth:]
     if folders[1:2] == ["detailed_profiling"]:
-        return name.endswith(f".{trace_layout.DETAILED_SUFFIX}")
-    place = [] if name.endswith(trace_layout.GROWING) else ["pevents"]
+        return name.endswith(f".{layout.DETAILED_SUFFIX}")
+    place = [] if name.endswith(layout.GROWING) else ["pevents"]
     return folders[:1] == place and bool(_TIMELINE_NAME.fullmatch(name))
 
 

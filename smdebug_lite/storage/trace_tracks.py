@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.trace_writer import BASE_TIME_KEY, metadata_event
 
 Slice = tuple[str, float, float, dict[str, Any]]  # name, start_us, duration_us, arguments
@@ -86,5 +86,5 @@ def write_chrome_trace(
         yield from chrome.of_tracks(tracks)
         yield from chrome.of_counters(counters)
 
-    with trace_layout.publishing(path) as growing, growing.open("w", encoding="ascii") as file:
+    with layout.publishing(path) as growing, growing.open("w", encoding="ascii") as file:
         dump_events(file, events())

@@ -19,7 +19,7 @@ from typing import Any
 
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.free_space import require_room
 
 BASE_TIME_KEY = "start_time_since_epoch_in_micros"
@@ -115,11 +115,11 @@ class TimelineWriter:
         self._add(metadata_event(EXTENT_EVENT, 0, {**extent, "crc32": self._crc}))
         self._lines.append("\n]\n")
         self._flush()
-        growing = trace_layout.growing_timeline_path(self._root, self._opened_us, self._node)
+        growing = layout.growing_timeline_path(self._root, self._opened_us, self._node)
         # Two files may end at the same time, and their names must differ.
         self._published_us = max(self._last_us, self._published_us + 1)
         self._forget_file()
-        path = trace_layout.timeline_path(self._root, self._published_us, self._node)
+        path = layout.timeline_path(self._root, self._published_us, self._node)
         path.parent.mkdir(parents=True, exist_ok=True)
         growing.replace(path)
 
@@ -158,7 +158,7 @@ class TimelineWriter:
         try:
             if self._file is None:
                 require_room(self._root, self._size)  # Or else empty files would pile up.
-                path = trace_layout.growing_timeline_path(self._root, self._opened_us, self._node)
+                path = layout.growing_timeline_path(self._root, self._opened_us, self._node)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = FileIO(path, "x")
             text = "".join(self._lines)

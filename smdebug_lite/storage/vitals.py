@@ -1,4 +1,4 @@
-"""Vitals: tables with a row per step, in append-only segments per worker.
+"""What the flight recorder stores: tables of vitals in segments, and incidents in a file each.
 
 A segment is a TFRecord file. Each record is a line of JSON, `{"layout": n}`, and then packed rows:
 global step, training step and time in microseconds (int64), and the values (float32). The first
@@ -8,6 +8,7 @@ damaged record costs no other.
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -16,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from smdebug_lite.core.vitals import Layout
+from smdebug_lite.core.json_value import from_fields
+from smdebug_lite.core.vitals import Incident, Layout
 from smdebug_lite.exceptions import DamagedRecord
 from smdebug_lite.storage import tfrecord
 from smdebug_lite.storage.segments import SegmentReader, Segments
@@ -28,6 +30,10 @@ _SEGMENT_NAME = re.compile(r"\d{6}_\d{6}_(.+)\.vitals")
 
 # A global step, a training step, a time, and the values: by column, or by layer and column.
 Row = tuple[int, int, int, Any]
+
+INCIDENTS_FOLDER = "incidents"
+
+_NAME = re.compile(r"\d{6}_\d{6}_.+\.json")
 
 
 def row_type(layout: Layout) -> np.dtype:
@@ -100,3 +106,27 @@ class VitalsReader:
             return layout, np.frombuffer(rows, row_type(layout))
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise DamagedRecord("it is not a block of vitals") from None
+
+
+def incident_key(attempt: int, number: int, worker: str, suffix: str = ".json") -> str:
+    """Where an incident, or a file that goes with it, lies."""
+    return f"{INCIDENTS_FOLDER}/{attempt:06}_{number:06}_{worker}{suffix}"
+
+
+def write_incident(store: LocalStore, attempt: int, number: int, incident: Incident) -> None:
+    """Publish an incident. NaN and the infinities are written as Python's json module does."""
+    content = json.dumps(dataclasses.asdict(incident), indent=1, default=str)
+    store.put(incident_key(attempt, number, incident.worker), content.encode())
+
+
+def read_incidents(store: Store, on_damage: Callable[[str, str], None]) -> list[Incident]:
+    """Every incident, in the order of writing."""
+    incidents = []
+    for name in filter(_NAME.fullmatch, store.list(INCIDENTS_FOLDER)):
+        try:
+            incidents.append(
+                from_fields(Incident, json.loads(store.read(f"{INCIDENTS_FOLDER}/{name}")))
+            )
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            on_damage(f"{INCIDENTS_FOLDER}/{name}", f"it is not an incident ({error!s:.80})")
+    return incidents

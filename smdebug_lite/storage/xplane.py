@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from smdebug_lite.storage import trace_layout
-from smdebug_lite.storage.trace_protos import trace_message
+from smdebug_lite.storage import layout
+from smdebug_lite.storage.trace_import import trace_message
 from smdebug_lite.storage.trace_tracks import Counter, Track
 
 # The viewer serves only planes with names that it knows, and draws a line so named as counters.
@@ -57,5 +57,5 @@ def write_xplane(path: Path, tracks: Iterable[Track], counters: Iterable[Counter
         for time_us, value in points:
             event = add(metadata_id=names[name], offset_ps=round(time_us * _PS_PER_US))
             event.stats.add(metadata_id=keys["value"], double_value=value)
-    with trace_layout.publishing(path) as growing:
+    with layout.publishing(path) as growing:
         growing.write_bytes(space.SerializeToString())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from smdebug_lite.core import changes, collection, collection_manager
+from smdebug_lite.core import changes, collection
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.exceptions import SMDebugTypeError
 from smdebug_lite.tensorflow import values
@@ -58,7 +58,7 @@ class Collection(collection.Collection):
         return not (filled_by_hook or self.variables or self.layers) and super().is_empty()
 
 
-class CollectionManager(collection_manager.CollectionManager):
+class CollectionManager(collection.CollectionManager):
     """The collections of a TensorFlow hook. A tensor joins a built-in one by what it is."""
 
     collection_class = Collection

@@ -49,7 +49,7 @@ class TensorFlowCopier(Copier):
 
     def _copy_torch(self, tensor: Any, keep: Keep) -> Copy:
         if self._torch_copier is None:
-            from smdebug_lite.pytorch.copier import TorchCopier
+            from smdebug_lite.torch_runtime.copier import TorchCopier
 
             self._torch_copier = TorchCopier(self._background)
         return self._torch_copier.copy(tensor, keep)

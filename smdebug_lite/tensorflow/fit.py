@@ -22,12 +22,10 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patches import Patches
 from smdebug_lite.tensorflow import internals, values
 from smdebug_lite.tensorflow.base import Saver
-from smdebug_lite.tensorflow.executions import is_end_of_data
-from smdebug_lite.tensorflow.functions import StepFunctions
+from smdebug_lite.tensorflow.functions import StepFunctions, is_end_of_data
 from smdebug_lite.tensorflow.graph_functions import for_model
-from smdebug_lite.tensorflow.models import Models
-from smdebug_lite.tensorflow.running import StepRunner
-from smdebug_lite.tensorflow.steps import TentativeSteps
+from smdebug_lite.tensorflow.models import Models, TentativeSteps
+from smdebug_lite.tensorflow.step_runner import StepRunner
 
 _TRAIN = ModeKeys.TRAIN
 _BACKENDS = ("tensorflow", "torch")

@@ -1,22 +1,148 @@
-"""The step functions that stand in for Keras' own, for one model in one mode."""
+"""The step functions that stand in for Keras' own, and the batches of one call of them.
+
+With `steps_per_execution` one call runs many steps. A step that is due must run alone, so that
+what is read after it is its own.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import keras
+
 from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.tensorflow import batch_loss
-from smdebug_lite.tensorflow.executions import (
-    Execution,
-    Piece,
-)
+from smdebug_lite.tensorflow import internals, updates, values
 from smdebug_lite.tensorflow.taps import Caught, Taps, may_want
 
+# Calls the step function that it is given on some batches. It may be called again if that fails.
+Piece = Callable[[Callable[[Any], Any]], Any]
+
+# The most batches that are fetched ahead and held together.
+_MAX_HELD = 16
+
 Optimizers = Callable[[], list[Any]]
+
+
+class Execution:
+    """A list of batches, as Keras passes to `predict` and on PyTorch."""
+
+    _taken = 0
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self.size = len(data)
+
+    @property
+    def done(self) -> int:
+        """How many steps have run."""
+        return self._taken
+
+    def take(self, limit: int) -> Piece:
+        """The next batches, `limit` at most. Raises as Keras does if there is none."""
+        batches = self._data[self._taken : self._taken + limit]
+        self._taken += len(batches)
+        return lambda function: function(batches)
+
+    def whole(self) -> Piece:
+        """The very call that Keras has made."""
+        self._taken = self.size
+        return lambda function: function(self._data)
+
+
+class IteratorExecution(Execution):
+    """Keras 3 on TensorFlow. `counter` counts the steps of the functions that will be given."""
+
+    def __init__(self, data: Any, size: int, counter: Any) -> None:
+        self._data, self.size, self._counter = data, size, counter
+        self._counted_from: int | None = None
+
+    @property
+    def done(self) -> int:
+        return self._taken if self._counted_from is None else self._count() - self._counted_from
+
+    def take(self, limit: int) -> Piece:
+        tf = sys.modules["tensorflow"]
+        if limit == self.size > 1 and self._counter is not None:
+            self._counted_from = self._count()
+            return lambda function: function(self._data)
+        batches = self._fetch(min(limit, _MAX_HELD))
+        if self.size == 1 or self._counter is None:
+            return lambda function: function(batches)
+        # An iterator of the same type reaches the same trace as Keras' own, and so the same
+        # rounding and the same random state.
+        datasets = map(tf.data.Dataset.from_tensors, batches)
+        joined = functools.reduce(lambda first, second: first.concatenate(second), datasets)
+        variant = tf.data.experimental.to_variant(joined)
+        dataset = tf.data.experimental.from_variant(variant, self._data.element_spec)
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        return lambda function: function(iter(dataset.with_options(options)))
+
+    def _fetch(self, limit: int) -> list[Any]:
+        batches: list[Any] = []
+        while len(batches) < limit and (batch := self._data.get_next_as_optional()).has_value():
+            batches.append(batch.get_value())
+        if not batches:
+            raise StopIteration
+        self._taken += len(batches)
+        return batches
+
+    def _count(self) -> int:
+        return int(values.as_numpy(self._counter))
+
+
+class Keras2Execution(Execution):
+    """`tf_keras`, whose function fetches its own batches, as many as a variable says."""
+
+    def __init__(self, data: Any, model: Any, verb: str) -> None:
+        self._data = data
+        self._bound = internals.keras_2_steps_per_execution(model)
+        self._counter = internals.keras_2_step_counter(model, verb)
+        self.size = 1 if self._bound is None else int(values.as_numpy(self._bound))
+        self._counted_from = int(values.as_numpy(self._counter))
+
+    @property
+    def done(self) -> int:
+        return int(values.as_numpy(self._counter)) - self._counted_from
+
+    def take(self, limit: int) -> Piece:
+        def piece(function: Callable[[Any], Any]) -> Any:
+            if limit == self.size:
+                return function(self._data)
+            self._bound.assign(limit)
+            try:
+                return function(self._data)
+            finally:
+                self._bound.assign(self.size)
+
+        return piece
+
+
+def is_end_of_data(error: BaseException) -> bool:
+    """Whether Keras takes this exception for the end of an epoch."""
+    return isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError"
+
+
+def join_predictions(parts: list[Any]) -> Any:
+    """The outputs of several calls, as one call would have returned them."""
+
+    def join(*batches: Any) -> Any:
+        if batches[0] is None:
+            return None
+        if values.is_torch(batches[0]):
+            return sys.modules["torch"].cat(batches)
+        tf = sys.modules["tensorflow"]
+        if isinstance(batches[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(batches))
+        return tf.concat(batches, 0) if batches[0].shape.rank else tf.stack(batches)
+
+    return keras.tree.map_structure(join, *parts) if len(parts) > 1 else parts[0]
 
 
 class Tap(Protocol):
@@ -35,7 +161,7 @@ class StepFunctions:
         self.plain = original  # For steps that need nothing from inside.
         self.ready = True  # Else `prepare` must see a batch first.
         self.replicated = self.across_workers = False
-        self.is_stock = batch_loss.is_stock(model, verb)
+        self.is_stock = updates.is_stock(model, verb)
         self.several = (model.steps_per_execution or 1) > 1
         self._tap, self._faults = tap, faults
 

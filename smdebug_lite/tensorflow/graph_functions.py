@@ -19,18 +19,20 @@ from smdebug_lite.capture.plan import Plan
 from smdebug_lite.core.collection import CollectionKeys
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import Patches
-from smdebug_lite.tensorflow import effects, in_graph, internals, replicas, tracing, values
-from smdebug_lite.tensorflow.executions import (
+from smdebug_lite.tensorflow import internals, loop_events, replicas, tracing, values
+from smdebug_lite.tensorflow.forward_pass import Rehearsal
+from smdebug_lite.tensorflow.functions import (
     Execution,
     IteratorExecution,
     Keras2Execution,
+    Optimizers,
     Piece,
+    StepFunctions,
+    Tap,
     is_end_of_data,
 )
-from smdebug_lite.tensorflow.functions import Optimizers, StepFunctions, Tap
 from smdebug_lite.tensorflow.internals import unconverted
-from smdebug_lite.tensorflow.joining import Parts
-from smdebug_lite.tensorflow.rehearsal import Rehearsal
+from smdebug_lite.tensorflow.replica_values import Parts
 from smdebug_lite.tensorflow.taps import BATCH_LOSS, Caught, Taps, may_want
 
 _PREFIX = "smdebug_lite|"
@@ -232,10 +234,10 @@ class TensorFlowStepFunctions(StepFunctions):
         if (graph := values.traced_graph()) is not None:
             self._names = list(dict.fromkeys([*self._names, *caught]))
             self._draws = self._draws or (
-                not self.model.jit_compile and effects.has_seeded_draws(graph)
+                not self.model.jit_compile and tracing.has_seeded_draws(graph)
             )
         if replica := replicas.current():
-            wanted = None if graph is None else in_graph.ask(lambda: self._joined is not None)
+            wanted = None if graph is None else loop_events.ask(lambda: self._joined is not None)
             self._parts.send(replica, caught, wanted, [CollectionKeys.GRADIENTS] * taps.summed)
         return caught
 

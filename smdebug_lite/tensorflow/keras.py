@@ -16,14 +16,14 @@ from smdebug_lite.core.modes import ModeKeys, as_mode
 from smdebug_lite.core.records import SCALAR_PREFIX
 from smdebug_lite.core.values import closest, to_float
 from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
-from smdebug_lite.tensorflow import in_graph, replicas, updates, values
+from smdebug_lite.tensorflow import loop_events, replicas, updates, values
 from smdebug_lite.tensorflow.base import TensorFlowHook
 from smdebug_lite.tensorflow.fit import FitLoop
 from smdebug_lite.tensorflow.internals import unconverted
-from smdebug_lite.tensorflow.joining import Parts
+from smdebug_lite.tensorflow.loop_events import WrappedTape
 from smdebug_lite.tensorflow.loops import OwnLoop
 from smdebug_lite.tensorflow.profiling import attach_for_keras
-from smdebug_lite.tensorflow.tape import WrappedTape
+from smdebug_lite.tensorflow.replica_values import Parts
 from smdebug_lite.tensorflow.taps import Taps
 
 Logs = Mapping[str, Any] | None
@@ -275,7 +275,7 @@ class KerasHook(TensorFlowHook, Callback):
         )
 
     def _call_back(self, name: str, value: Any, send: Callable[[Any], None]) -> None:
-        if self._session.recorder and in_graph.can_call_back(self._faults):
+        if self._session.recorder and loop_events.can_call_back(self._faults):
             with self._saver.contained(repr(name)):
                 dense = values.plain(value)
                 if dense is None:
@@ -288,7 +288,7 @@ class KerasHook(TensorFlowHook, Callback):
                 if self._session.recorder:  # The graph outlives the hook.
                     save(arrays[0])
 
-        in_graph.tell(listen, [value])
+        loop_events.tell(listen, [value])
 
     def _save_joined(self, name: str, collections: tuple[str, ...], value: Any) -> None:
         if self._session.recorder:
@@ -299,7 +299,7 @@ class KerasHook(TensorFlowHook, Callback):
             return
         if values.traced_graph() is None:
             plan = self._session.current.plan if self._session.current else None
-        elif in_graph.can_call_back(self._faults):
+        elif loop_events.can_call_back(self._faults):
             plan = self._models.plan_for_any_step(ModeKeys.TRAIN)
         else:
             plan = None

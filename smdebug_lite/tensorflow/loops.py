@@ -24,11 +24,11 @@ from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patches import Patches
-from smdebug_lite.tensorflow import in_graph, replicas, updates, values
+from smdebug_lite.tensorflow import loop_events, replicas, updates, values
 from smdebug_lite.tensorflow.fit import FitLoop
 from smdebug_lite.tensorflow.internals import unconverted
-from smdebug_lite.tensorflow.joining import Parts
-from smdebug_lite.tensorflow.tape import WrappedTape
+from smdebug_lite.tensorflow.loop_events import WrappedTape
+from smdebug_lite.tensorflow.replica_values import Parts
 from smdebug_lite.tensorflow.taps import Caught, Taps
 
 _SAME_ON_ALL_REPLICAS = (Keys.WEIGHTS, Keys.BIASES, Keys.OPTIMIZER_VARIABLES)
@@ -152,9 +152,9 @@ class OwnLoop:
         elif now.graph is None:
             self._begin_tape_step()
             self._begin_pass(self._session.current.plan if self._session.current else None)
-        elif in_graph.can_call_back(self._faults):
+        elif loop_events.can_call_back(self._faults):
             self._models.remove_taps()  # Those of the eager step that has caused this trace.
-            now.due = in_graph.ask(self._begin_step_in_graph)
+            now.due = loop_events.ask(self._begin_step_in_graph)
             self._begin_pass(self._models.plan_for_any_step(ModeKeys.TRAIN))
 
     def _follow_first_replica(self, now: _Pass) -> None:
@@ -168,7 +168,9 @@ class OwnLoop:
             return self._begin_pass(None)
         if first.plan is not None and now.graph is not None:
             same = first.graph is now.graph
-            now.due = first.due if same else in_graph.ask(lambda: self._session.current is not None)
+            now.due = (
+                first.due if same else loop_events.ask(lambda: self._session.current is not None)
+            )
         self._begin_pass(first.plan)
 
     def _begin_tape_step(self) -> None:
@@ -181,7 +183,7 @@ class OwnLoop:
         try:
             self._faults.attempt(self._begin_tape_step)
         except TrainingStopped as stop:
-            in_graph.raise_at_next_call(stop, self._home_thread)
+            loop_events.raise_at_next_call(stop, self._home_thread)
         return self._session.current is not None
 
     def _on_tape_exit(self, start_us: int) -> None:
@@ -294,7 +296,7 @@ class OwnLoop:
                 with self._saver.contained("a tf.function's tensors"):
                     save(dict(zip(keys, arrays, strict=True)))
 
-            in_graph.tell(listen, list(caught.values()), now.due)
+            loop_events.tell(listen, list(caught.values()), now.due)
 
     def _add_span(self, now: _Pass, phase: str, name: str, start_us: int) -> None:
         if self._session.profiler and self._session.profiler.enabled and now.graph is None:

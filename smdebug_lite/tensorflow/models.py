@@ -1,8 +1,14 @@
-"""The job's Keras models, optimizers and variables: what lasts from step to step."""
+"""The job's Keras models, optimizers and variables, and its steps, which may not happen.
+
+Keras announces a batch before it knows that the data has one left. Such a step is taken back. The
+step before it is then the epoch's last and must take the epoch's logs, so it is kept from readers
+until its successor has run.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from smdebug_lite.capture.plan import Plan
@@ -11,7 +17,8 @@ from smdebug_lite.capture.session import Session
 from smdebug_lite.core import changes
 from smdebug_lite.core.collection import CollectionKeys as Keys
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.tensorflow import optimizers, replicas
+from smdebug_lite.core.records import StepId
+from smdebug_lite.tensorflow import names, replicas
 from smdebug_lite.tensorflow.base import Saver
 from smdebug_lite.tensorflow.names import Catalog, Weight
 from smdebug_lite.tensorflow.taps import Caught, Taps, may_want
@@ -56,7 +63,7 @@ class Models:
 
     def optimizers(self) -> list[Any]:
         """Those that the fitted model holds, and those that were wrapped."""
-        return optimizers.find(self.fitted, self.wrapped)
+        return names.find(self.fitted, self.wrapped)
 
     def _weight_name(self, weight: Weight) -> str:
         return weight.name_in_loop if self.fitted is None else weight.name_in_fit
@@ -115,13 +122,13 @@ class Models:
             return {}
         found = self.optimizers()
         named: dict[str, Any] = {}
-        for optimizer, label in zip(found, optimizers.labels(found), strict=True):
+        for optimizer, label in zip(found, names.labels(found), strict=True):
             if only is not None and only is not optimizer:
                 continue
             if not rates:
-                named.update(optimizers.state(optimizer, label, self.catalog()))
+                named.update(names.state(optimizer, label, self.catalog()))
             elif plan.member(name := f"{label}/learning_rate:0", kind):
-                named[name] = optimizers.learning_rate(optimizer)
+                named[name] = names.learning_rate(optimizer)
         return {(name, kind): value for name, value in named.items() if plan.member(name, kind)}
 
     def save_rates(self, step: OpenStep) -> None:
@@ -141,3 +148,75 @@ class Models:
             self._open_taps.popitem()[1].remove()
         self.fitted = self._names = None
         self.registered, self.wrapped, self._strays = [], [], {}
+
+
+class TentativeSteps:
+    """Begins steps, confirms them, takes them back, and counts those that ran unseen."""
+
+    def __init__(self, session: Session) -> None:
+        self.previous: OpenStep | None = None
+        self._session = session
+
+    def begin(self, hold_previous: bool) -> None:
+        """Begin one. `hold_previous`, if the data may have ended."""
+        if self.previous is not None:
+            self.confirm()
+        if (previous := self._session.current) is not None:
+            self.previous, previous.held = previous, hold_previous
+        self._session.begin_step()
+
+    def confirm(self) -> None:
+        """The latest step has taken place, so readers may have the one before."""
+        previous, self.previous = self.previous, None
+        if previous is not None:
+            self._session.published = previous.at
+            if previous.held and self._session.recorder:
+                previous.held = False
+                self._session.recorder.publish_ready()
+
+    def finish(self) -> None:
+        """It has run."""
+        if self.previous is not None:
+            self.confirm()
+        if self._session.profiler:
+            self._session.profiler.end_step()
+
+    def discard_current(self) -> None:
+        """Drop what the latest step has saved."""
+        if self._session.current and self._session.recorder:
+            self._session.recorder.discard(self._session.current)
+        self._session.current = None
+
+    def take_back(self) -> None:
+        """The latest step found no data."""
+        self.discard_current()
+        self._session.counter.retreat()
+        if self._session.profiler:
+            self._session.profiler.cancel_step()
+        if (previous := self.previous) is not None and previous.held:
+            previous.held = previous.ended = False
+            self._session.current, self.previous = previous, None
+        self.confirm()
+
+    def plans_ahead(self, count: int) -> Iterator[Plan | None]:
+        """Those of so many steps after this one."""
+        at, time = self._session.counter.at, self._session.counter.time
+        assert at is not None and time is not None
+        time = time._replace(previous=time.now)
+        for ahead in range(1, count + 1):
+            yield self._session.planner.plan(
+                StepId(at.step + ahead, at.mode, at.mode_step + ahead), time
+            )
+
+    def steps_until_due(self, limit: int) -> int:
+        """How many of the steps after this one save nothing, up to `limit`."""
+        return next((n for n, plan in enumerate(self.plans_ahead(limit)) if plan), limit)
+
+    def skip(self, count: int) -> None:
+        """Count steps that ran in one call with the current one, and saved nothing."""
+        if count > 0:
+            self.confirm()
+            if self._session.current and self._session.recorder:
+                self._session.recorder.end(self._session.current)
+            self._session.current = None
+            self._session.counter.skip(count)

@@ -16,8 +16,8 @@ import keras
 
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.patches import Patch
-from smdebug_lite.profiler.plugs import ProfilerBusy
 from smdebug_lite.profiler.session import Profiler
+from smdebug_lite.profiler.tracing import ProfilerBusy
 from smdebug_lite.storage.trace_import import STEP_STATS
 
 
@@ -25,8 +25,7 @@ def attach_for_keras(profiler: Profiler, faults: Faults) -> None:
     """Plug in the profiler of the backend that Keras runs on."""
     backend = keras.backend.backend()
     if backend == "torch":
-        from smdebug_lite.pytorch.profiling import TorchTracer
-        from smdebug_lite.pytorch.profiling_loader import DataLoaderTap
+        from smdebug_lite.torch_runtime.profiling import DataLoaderTap, TorchTracer
 
         profiler.attach("pytorch", TorchTracer(), DataLoaderTap(faults))
     else:

@@ -1,4 +1,9 @@
-"""The hook for monitored sessions of `tf.compat.v1`."""
+"""The hook for monitored sessions of `tf.compat.v1`, and which tensors a run can also return.
+
+An extra fetch must need no other feed, take no batch from an iterator, draw no random number and
+apply no update. So it is either computed by the run anyway, or follows from what is by operations
+that have no state.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +20,75 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.patches import Patches
 from smdebug_lite.core.records import Keep
 from smdebug_lite.exceptions import SMDebugTypeError
-from smdebug_lite.tensorflow import graph as graphs
 from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.base import Saver, TensorFlowHook
 from smdebug_lite.tensorflow.names import weight_collection
 from smdebug_lite.tensorflow.profiling import SessionTracer
+from smdebug_lite.tensorflow.tracing import READS
+
+_HANDLES = ("VarHandleOp", "VariableV2")
+_FEEDS = ("Placeholder", "PlaceholderV2")
 
 v1 = tf.compat.v1
 
 _MAX_SELECTIONS = 64
+
+
+def elements(graph: Any, structure: Any) -> list[Any]:
+    """The tensors and operations that fetches or feeds stand for."""
+    found = []
+    for item in tf.nest.flatten(structure):
+        if isinstance(item, tf.SparseTensor | tf.RaggedTensor | tf.IndexedSlices):
+            found += tf.nest.flatten(item, expand_composites=True)
+        elif item is not None:
+            found.append(graph.as_graph_element(item))
+    return found
+
+
+class Run:
+    """The operations that a call with these fetches and feeds executes."""
+
+    def __init__(self, fetches: Iterable[Any], feeds: Iterable[Any]) -> None:
+        self._fed = {tensor.name for tensor in feeds}
+        self._ops: set[Any] = set()
+        pending = [getattr(item, "op", item) for item in fetches if item.name not in self._fed]
+        while pending:
+            if (op := pending.pop()) not in self._ops:
+                self._ops.add(op)
+                pending += self._needs(op)
+        self._free = dict.fromkeys(self._ops, True)
+
+    def can_fetch(self, tensor: Any) -> bool:
+        """Whether adding this fetch changes nothing, and gives the value that the run used."""
+        if tensor.name in self._fed:
+            return True
+        pending, visited = [tensor.op], set()
+        while pending:  # Without recursion: graphs are deep.
+            op = pending[-1]
+            if op not in self._free and not self._is_harmless(op):
+                self._free[op] = False
+            if op in self._free:
+                pending.pop()
+            elif op in visited:  # An input that is still open closes a loop.
+                self._free[op] = all(self._free.get(need, False) for need in self._needs(op))
+            else:
+                visited.add(op)
+                pending += [need for need in self._needs(op) if need not in visited]
+        return self._free[tensor.op]
+
+    def _needs(self, op: Any) -> list[Any]:
+        inputs = [tensor.op for tensor in op.inputs if tensor.name not in self._fed]
+        return inputs + list(op.control_inputs)
+
+    def _is_harmless(self, op: Any) -> bool:
+        if op.type in READS:  # A read of our own could come after the run's update.
+            users = op.inputs[0].consumers()
+            return not any(user in self._ops and user.type not in READS for user in users)
+        if op.type in _HANDLES:
+            return True
+        # Updates of old-style variables have no state of their own, but take a reference.
+        writes = any(argument.is_ref for argument in op.op_def.input_arg)
+        return not (op.op_def.is_stateful or writes or op.type in _FEEDS)
 
 
 class _Wanted(NamedTuple):
@@ -147,13 +212,13 @@ class SessionHook(TensorFlowHook, tf.compat.v1.train.SessionRunHook):
         wanted = self._wanted[key][1]
         # In a run of their own: fetched beside the update, they could be old, new or a mix.
         self._save_now(session, wanted.variables, None)
-        fetches = graphs.elements(self._graph, arguments.fetches)
-        feeds = graphs.elements(self._graph, list(arguments.feed_dict or ()))
+        fetches = elements(self._graph, arguments.fetches)
+        feeds = elements(self._graph, list(arguments.feed_dict or ()))
         call = key, *(tuple(item.name for item in items) for items in (fetches, feeds))
         if call not in self._choices:
-            during = _within(graphs.Run(fetches, feeds), wanted.tensors)
+            during = _within(Run(fetches, feeds), wanted.tensors)
             rest = {keep: item for keep, item in wanted.tensors.items() if keep not in during}
-            self._choices[call] = _within(graphs.Run((), feeds), rest), during
+            self._choices[call] = _within(Run((), feeds), rest), during
         before, during = self._choices[call]
         with self._saver.contained("the tensors that this run does not compute"):
             self._save_now(session, before, arguments.feed_dict)
@@ -221,7 +286,7 @@ def _is_storable(graph: Any, item: Any) -> bool:
     return item is not None and all(map(graph.is_fetchable, _parts(item)))
 
 
-def _within(run: graphs.Run, items: dict[Keep, Any]) -> dict[Keep, Any]:
+def _within(run: Run, items: dict[Keep, Any]) -> dict[Keep, Any]:
     return {keep: item for keep, item in items.items() if all(map(run.can_fetch, _parts(item)))}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from smdebug_lite.auto import watching
-from smdebug_lite.auto.listening import Callback
+from smdebug_lite.auto.live_findings import Callback
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.trainers.trainer_steps import TrainerSteps

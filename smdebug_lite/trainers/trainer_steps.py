@@ -13,9 +13,9 @@ from smdebug_lite.capture.session import Session
 from smdebug_lite.core.clock import now_us
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import SCALAR_PREFIX, StepId
-from smdebug_lite.profiler.marks import GAP
-from smdebug_lite.pytorch.watching.entries import Entry
-from smdebug_lite.pytorch.watching.evaluation import is_loss
+from smdebug_lite.profiler.thinning import GAP
+from smdebug_lite.pytorch.watching.job_context import is_loss
+from smdebug_lite.pytorch.watching.phase_modules import Entry
 from smdebug_lite.pytorch.watching.record import TorchStep
 from smdebug_lite.pytorch.watching.update_steps import UpdateSteps
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from smdebug_lite.exceptions import SMDebugFileNotFoundError
-from smdebug_lite.storage import layout, trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.places import open_store
 from smdebug_lite.storage.store import LocalStore, Store
 
@@ -39,7 +39,7 @@ def require_run(store: Store, wait: float, profiler: bool | None = False) -> Non
     `profiler` asks for profiler data in place of tensors, and None for either.
     """
     deadline = time.monotonic() + wait
-    signs = _SIGNS_OF_A_RUN * (not profiler) + trace_layout.FOLDERS * (profiler is not False)
+    signs = _SIGNS_OF_A_RUN * (not profiler) + layout.FOLDERS * (profiler is not False)
     while not any(map(store.exists, signs)):
         if time.monotonic() >= deadline:
             cause = _explain_remote(store) if store.remote else _explain(store.root)
@@ -57,7 +57,7 @@ def _is_vacant(store: Store) -> bool:
 
 
 def _explain_remote(store: Store) -> str:
-    if any(map(store.exists, trace_layout.FOLDERS)):
+    if any(map(store.exists, layout.FOLDERS)):
         return _ONLY_PROFILES
     if any(map(store.exists, _SIGNS_OF_A_RUN)):
         return _NO_PROFILES
@@ -70,7 +70,7 @@ def _explain_remote(store: Store) -> str:
 
 
 def _is_profiled(path: str) -> bool:
-    return any(map(LocalStore(path).exists, trace_layout.FOLDERS))
+    return any(map(LocalStore(path).exists, layout.FOLDERS))
 
 
 def _explain(path: str) -> str:

@@ -1,15 +1,20 @@
-"""`create_trial`: from a path to the right kind of trial."""
+"""From a path to the right kind of trial, and holding trials still."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any, Literal, overload
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from smdebug_lite.core.values import to_float
 from smdebug_lite.storage.places import open_store
 from smdebug_lite.storage.store import S3, is_remote, location
 from smdebug_lite.trials.finding import require_run
-from smdebug_lite.trials.trial import LocalTrial, S3Trial, StepRange
+from smdebug_lite.trials.trial import LocalTrial, S3Trial, StepRange, Trial
+
+Trials = TypeVar("Trials", bound=Trial | Sequence[Trial])
+
 
 if TYPE_CHECKING:
     from smdebug_lite.profiler.trial import ProfilerTrial
@@ -71,3 +76,26 @@ def create_trial(
         bucket, _, prefix = folder.removeprefix(S3).partition("/")
         return S3Trial(name, bucket, prefix, range_steps)
     return LocalTrial(name, folder, range_steps)
+
+
+def no_refresh(trials: Trials) -> AbstractContextManager[Trials]:
+    """Within the block, queries of this trial, or list of trials, do not look for new files."""
+    return _refreshing(trials, False)
+
+
+def refresh(trials: Trials) -> AbstractContextManager[Trials]:
+    """Within the block, queries look for new files, even inside `no_refresh`."""
+    return _refreshing(trials, True)
+
+
+@contextmanager
+def _refreshing(trials: Trials, wanted: bool) -> Iterator[Trials]:
+    listed = trials if isinstance(trials, Sequence) else [trials]
+    before = [(trial, trial.dynamic_refresh) for trial in listed]
+    for trial, _ in before:
+        trial.dynamic_refresh = wanted
+    try:
+        yield trials
+    finally:
+        for trial, was in before:
+            trial.dynamic_refresh = was

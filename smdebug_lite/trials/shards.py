@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from smdebug_lite.core.reduction_config import Reduction
-from smdebug_lite.core.shards import merge, mergeable
+from smdebug_lite.core.reductions import merge, mergeable
 from smdebug_lite.exceptions import DamagedRecord
-from smdebug_lite.trials.steps import Part
+from smdebug_lite.trials.saved_steps import Part
 
 # Gives a record from each of several parts, in order.
 ReadEach = Callable[[list[Part], str], Iterable[np.ndarray]]

@@ -30,8 +30,8 @@ from smdebug_lite.exceptions import (
 )
 from smdebug_lite.storage import layout
 from smdebug_lite.trials.run import Run, nearest, step_number
+from smdebug_lite.trials.saved_steps import Part, StepState
 from smdebug_lite.trials.shards import Blocks
-from smdebug_lite.trials.steps import Part, StepState
 
 GLOBAL = ModeKeys.GLOBAL
 

@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import CollectionManager
 from smdebug_lite.exceptions import DamagedRecord, SMDebugValueError
-from smdebug_lite.profiler.verifying import FOREIGN, verify_profiles
-from smdebug_lite.storage import incidents, layout, tfrecord, vitals
+from smdebug_lite.profiler.trial import FOREIGN, verify_profiles
+from smdebug_lite.storage import layout, tfrecord, vitals
 from smdebug_lite.storage.attempts import read_attempt
 from smdebug_lite.storage.index import StepIndex, check_format, has_checksum
+from smdebug_lite.storage.layout import FOLDERS as PROFILES
 from smdebug_lite.storage.run_folder import read_format_version
 from smdebug_lite.storage.s3.mirror import Mirror
 from smdebug_lite.storage.series import SeriesReader
 from smdebug_lite.storage.store import Store
-from smdebug_lite.storage.trace_layout import FOLDERS as PROFILES
-from smdebug_lite.trials.steps import StepTable, is_copy
-from smdebug_lite.trials.summaries import Summaries
+from smdebug_lite.trials.saved_steps import StepTable, Summaries, is_copy
 
 # Ours, but with nothing in them to check.
 _UNCHECKED = (layout.END_MARKER, layout.CLAIM, "stop_", "own_watch.json", "config/", "rule-output/")
@@ -76,7 +75,7 @@ class _Verifier:
             pass
         for _ in vitals.VitalsReader(store, self._damage).new_blocks():
             pass
-        incidents.read_incidents(store, self._damage)
+        vitals.read_incidents(store, self._damage)
         self._profiles()
         return verdict
 
@@ -88,7 +87,11 @@ class _Verifier:
             return self._attempt
         if folder == layout.COLLECTIONS and layout.parse_collections_name(name):
             return lambda key: CollectionManager.from_json(self._store.read(key))
-        if folder == incidents.FOLDER and name[:6].isdecimal() and name.endswith((".json", ".txt")):
+        if (
+            folder == vitals.INCIDENTS_FOLDER
+            and name[:6].isdecimal()
+            and name.endswith((".json", ".txt"))
+        ):
             return lambda key: None  # They are parsed below.
         if folder.startswith(f"{layout.EVENTS}/") and name.endswith(".tfevents") and name[0] != ".":
             return self._verdict.unfinished.append  # No index lists it.

@@ -1,5 +1,5 @@
 from smdebug_lite.auto.folders import fresh_folder
-from smdebug_lite.auto.telling import Report, Teller
+from smdebug_lite.auto.live_output import Report, Teller
 from smdebug_lite.rules import Finding, Status
 
 

@@ -18,9 +18,9 @@ import torch
 
 import smdebug_lite
 from smdebug_lite import SaveConfig, modes, watch
-from smdebug_lite.auto import telling
+from smdebug_lite.auto import live_output
 from smdebug_lite.auto.automatic import watch_script
-from smdebug_lite.auto.following import Follower
+from smdebug_lite.auto.live_diagnosis import Follower
 from smdebug_lite.capture.stopping import TrainingStopped
 from smdebug_lite.diff import diff
 from smdebug_lite.exceptions import SMDebugError
@@ -166,7 +166,7 @@ def test_training_outlives_its_diagnosis(warned):
 
 
 def test_a_diagnosis_that_hangs_is_given_up(warned, monkeypatch):
-    monkeypatch.setattr(telling, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(live_output, "PATIENCE_SECONDS", 0.2)
     model = network()
     with watch(model) as hook:
         process = diagnosis_of(hook)
@@ -251,7 +251,7 @@ def test_a_wrong_argument_is_named_before_anything_is_made(arguments, expected, 
 def test_the_diagnosis_ends_with_a_job_that_is_killed(tmp_path):
     source = """
         import sys
-        from smdebug_lite.auto.sidecar import Sidecar
+        from smdebug_lite.auto.live_findings import Sidecar
         print(Sidecar("run", [], print)._process.pid, flush=True)
         sys.stdin.read()
     """

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from smdebug_lite import ReductionConfig, SaveConfig, SaveConfigMode, modes
-from smdebug_lite.capture import steps
+from smdebug_lite.capture import plan
 from smdebug_lite.core.collection import Collection
 from smdebug_lite.exceptions import InvalidCollectionConfiguration, TensorUnavailableForStep
 from tests.capture.toy_hook import ToyHook
@@ -74,8 +74,8 @@ def test_two_collections_that_want_one_tensor_both_get_their_way(tmp_path):
 )
 def test_time_ranges(tmp_path, monkeypatch, options, expected):
     hook = ToyHook(tmp_path, save_config=SaveConfig(**options))
-    monkeypatch.setattr(steps, "unix_us", lambda seconds: seconds * 10**6)
-    monkeypatch.setattr(steps, "perf_counter", iter(range(1000, 1033, 3)).__next__)
+    monkeypatch.setattr(plan, "unix_us", lambda seconds: seconds * 10**6)
+    monkeypatch.setattr(plan, "perf_counter", iter(range(1000, 1033, 3)).__next__)
     hook.run(11, loss=1)
     assert hook.finish().steps() == expected
 

@@ -1,7 +1,7 @@
 """The smallest adapter there can be: steps of NumPy arrays, with no framework."""
 
 from smdebug_lite.capture.hook import BaseHook
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import CollectionManager
 from smdebug_lite.trials import create_trial
 
 

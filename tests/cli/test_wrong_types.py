@@ -8,7 +8,7 @@ import pytest
 
 from smdebug_lite.cli import main
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.incidents import incident_key
+from smdebug_lite.storage.vitals import incident_key
 from smdebug_lite.trials import create_trial
 from tests.diagnosis.runs import Run
 

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smdebug_lite import ReductionConfig, SaveConfig, SaveConfigMode, modes
-from smdebug_lite.core.collection import Collection
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import Collection, CollectionManager
 from smdebug_lite.exceptions import SMDebugTypeError, SMDebugValueError
 
 OPS = st.lists(st.sampled_from(["min", "max", "mean", "std", "variance", "sum", "prod"]))

@@ -5,12 +5,11 @@ import time
 import numpy as np
 
 from smdebug_lite.core.vitals import STEP_LAYOUT, Incident, StepVitals
-from smdebug_lite.detectors.diagnosis.examination import Examination
+from smdebug_lite.detectors.diagnosis.rules import Examination
 from smdebug_lite.rules import Status
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.incidents import write_incident
 from smdebug_lite.storage.store import LocalStore
-from smdebug_lite.storage.vitals import VitalsWriter, row_type
+from smdebug_lite.storage.vitals import VitalsWriter, row_type, write_incident
 from smdebug_lite.trials import create_trial
 from smdebug_lite.trials.trial import run_of
 from tests.trials.runs import Worker

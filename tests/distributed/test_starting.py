@@ -8,8 +8,7 @@ import pytest
 from smdebug_lite import SaveConfig, modes
 from smdebug_lite.core.vitals import STEP_LAYOUT, StepVitals
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.attempts import read_attempts
-from smdebug_lite.storage.launch import Launch, birth_us
+from smdebug_lite.storage.attempts import Launch, birth_us, read_attempts
 from smdebug_lite.storage.run_folder import FolderTaken, begin_attempt, plan_attempt
 from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.storage.vitals import VitalsWriter, pack

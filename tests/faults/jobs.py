@@ -20,7 +20,7 @@ import smdebug_lite.auto.watching
 import smdebug_lite.pytorch as smd
 import smdebug_lite.pytorch.hook
 import smdebug_lite.pytorch.watching.update_steps
-from smdebug_lite.auto import telling
+from smdebug_lite.auto import live_output
 from smdebug_lite.storage import background
 from smdebug_lite.storage.proto import event_class
 from tests.faults.truth import digest, say
@@ -30,7 +30,7 @@ PACKAGE = os.path.dirname(smdebug_lite.__file__)
 # What every job would import for itself.
 torch.optim.SGD([torch.zeros(1)]).step()
 event_class()
-telling.PATIENCE_SECONDS = 180
+live_output.PATIENCE_SECONDS = 180
 
 
 class Training:
@@ -226,7 +226,7 @@ def _ctrl_c_at(point):
 
 def interrupted_everywhere(how, seed, cases):
     """A run in a folder for each case. Ctrl-C lands in its third step or its `close`."""
-    smdebug_lite.auto.listening.Sidecar = lambda *arguments: None  # It would take 0.5 s a case.
+    smdebug_lite.auto.live_findings.Sidecar = lambda *arguments: None  # It would take 0.5 s a case.
     chance, points = random.Random(seed), {}
     for case in range(-2, cases):
         os.makedirs(f"case{case}")

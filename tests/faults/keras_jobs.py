@@ -8,10 +8,10 @@ import numpy as np
 import smdebug_lite
 import smdebug_lite.tensorflow as smd
 import smdebug_lite.tensorflow.watching.watched_fit
-from smdebug_lite.auto import telling
+from smdebug_lite.auto import live_output
 from tests.faults.truth import digest, say
 
-telling.PATIENCE_SECONDS = 180
+live_output.PATIENCE_SECONDS = 180
 
 
 class Telling(keras.callbacks.Callback):

@@ -14,7 +14,12 @@ import smdebug_lite
 
 PACKAGE = str(Path(smdebug_lite.__file__).parent)
 # What catches and reports a failure cannot be the place of one. Nor can the clock, or a formula.
-_NO_PLACES = ("core/faults.py:", "core/log.py:", "core/clock.py:", "pytorch/attach.py:wrapper")
+_NO_PLACES = (
+    "core/faults.py:",
+    "core/log.py:",
+    "core/clock.py:",
+    "pytorch/module_hooks.py:wrapper",
+)
 
 
 class Injected(AttributeError):

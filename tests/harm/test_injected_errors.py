@@ -21,15 +21,14 @@ PASSAGES = {
     f"tensorflow/{file}.py:{name}"
     for file, names in {
         "fit": "_call _call_in_full _disarm",
-        "running": "run _run_and_save run_several run_whole tapping",
-        "executions": "take done _count _fetch is_end_of_data",
+        "step_runner": "run _run_and_save run_several run_whole tapping",
+        "functions": "take done _count _fetch is_end_of_data",
         "graph_functions": "run_tapped function _unpack _pack _tapping tapped_step counting_step",
-        "batch_loss": "run",
-        "updates": "of_lists of_pairs",
+        "updates": "run of_lists of_pairs",
         "watching/watched_fit": "_call _record",
-        "watching/outside": "run",
-        "watching/inside": "unpacked",
-        "watching/spying": "remove",
+        "watching/stepping": "run",
+        "watching/graph_vitals": "unpacked",
+        "watching/step_taps": "remove",
     }.items()
     for name in names.split()
 }

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from smdebug_lite.auto.automatic import watch_script
-from smdebug_lite.profiler.heap import heap_meter
+from smdebug_lite.profiler.tracing import heap_meter
 from smdebug_lite.trials import create_trial
 
 MIB = 1 << 20

@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.profiler import config as config_module
-from smdebug_lite.profiler.config import parse_profiler_config
-from smdebug_lite.profiler.profiler_config_parser import MetricsCategory, ProfilerConfigParser
+from smdebug_lite.profiler.config import (
+    MetricsCategory,
+    ProfilerConfigParser,
+    parse_profiler_config,
+)
 from smdebug_lite.profiler.ranges import ProfilingRange, cProfileTimer
 from tests.scripts import ROOT
 

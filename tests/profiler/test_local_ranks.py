@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from smdebug_lite.profiler import gauges, local_ranks, sampler, writer
+from smdebug_lite.profiler import local_ranks, sampler, writer
 from smdebug_lite.profiler.local_ranks import LocalRanks
 from tests.profiler.helpers import readings_in, wait_until
 from tests.scripts import ROOT
@@ -36,8 +36,10 @@ def peer(run):
 def test_the_sampler_is_given_every_local_ranks_process_and_gpus(
     configure, start, run, peer, monkeypatch
 ):
-    given, makers, gpus = {}, gauges.makers, sampler.Gpus
-    monkeypatch.setattr(gauges, "makers", lambda pids: makers(given.setdefault("pids", pids)))
+    given, makers, gpus = {}, sampler.gauge_makers, sampler.Gpus
+    monkeypatch.setattr(
+        sampler, "gauge_makers", lambda pids: makers(given.setdefault("pids", pids))
+    )
     monkeypatch.setattr(sampler, "Gpus", lambda seen, _: gpus(given.setdefault("gpus", seen)))
     configure()
     start(rank=0)

@@ -307,7 +307,7 @@ def test_a_worker_forked_inside_a_window_collects_no_operators(configure, tmp_pa
     configure(DetailedProfilingConfig={"NumSteps": 9})
     source = """
         import os, torch
-        from smdebug_lite.profiler.heap import heap_meter
+        from smdebug_lite.profiler.tracing import heap_meter
         from tests.profiler.test_pytorch import Job
         Job("run").step()
         if os.fork() == 0:

@@ -21,8 +21,8 @@ from smdebug_lite.profiler import (
 )
 from smdebug_lite.profiler.merge_timelines import MergedTimeline, MergeUnit
 from smdebug_lite.profiler.profiler_data_to_pandas import PandasFrame
-from smdebug_lite.profiler.utils import TimeUnits
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.profiler.readers import TimeUnits
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.system_file import Metric, SystemWriter
 from smdebug_lite.storage.trace_writer import TimelineWriter
 from smdebug_lite.trials import create_trial
@@ -223,9 +223,9 @@ def test_merging_again_after_a_garbage_collection_gives_tensorboard_a_new_file(w
 
 
 def test_merged_operators_stay_nested_or_perfetto_would_drop_them(written):
-    path = trace_layout.claim_detailed_path(written, "pytorch", "7-algo-1", 0, T0, T0 + 99)
+    path = layout.claim_detailed_path(written, "pytorch", "7-algo-1", 0, T0, T0 + 99)
     times = [(1.1, 9.0), (1.2, 8.85)]  # A float holds a Unix time to a quarter of a microsecond.
-    with trace_layout.publishing(path) as growing:
+    with layout.publishing(path) as growing:
         growing.write_text(json.dumps([{"ph": "X", "ts": ts, "dur": dur} for ts, dur in times]))
     with open(MergedTimeline(written).merge_timeline(T0, T0 + 99)) as file:
         outer, inner = (event for event in json.load(file) if event["name"] == "")
@@ -260,7 +260,7 @@ def test_a_profiler_trial_waits_for_data_until_the_job_ends(written):
     )
     trial.wait_for_data(T0 + 190 * SECOND, T0)
     assert not trial.job_finished()
-    ending = threading.Timer(0.2, trace_layout.mark_ended, [written, True])
+    ending = threading.Timer(0.2, layout.mark_ended, [written, True])
     ending.start()
     trial.wait_for_data(T0 + 999 * SECOND, T0 + 190 * SECOND)
     assert trial.job_finished()

@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smdebug_lite.profiler import cgroups, gauges
+from smdebug_lite.profiler import sampler
 from smdebug_lite.profiler.host_counters import (
     KernelFile,
     LinuxCounters,
     PsutilCounters,
     _counts_own_traffic,
+    find_cpu_limit,
     host_counters,
 )
 from smdebug_lite.profiler.sampler import next_sample_us
@@ -81,15 +82,15 @@ def test_the_process_tree_includes_a_child():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen([sys.executable, "-c", source], **pipes) as child:
         child.stdout.readline()
-        tree, own_s = gauges.ProcessTree(), time.process_time()
+        tree, own_s = sampler.ProcessTree(), time.process_time()
         child.stdin.write(b"\n")
         child.stdout.readline()
         own_s = time.process_time() - own_s
         values = dict(tree.read(elapsed_s=2))
         child.stdin.write(b"\n")
-    assert values[gauges.PROCESS_CPU] == pytest.approx(100 * (0.5 + own_s) / 2, abs=5)
-    assert values[gauges.PROCESS_RSS] - psutil.Process().memory_info().rss > 190e6
-    assert dict(tree.read(elapsed_s=2))[gauges.PROCESS_RSS] < values[gauges.PROCESS_RSS] - 190e6
+    assert values[sampler.PROCESS_CPU] == pytest.approx(100 * (0.5 + own_s) / 2, abs=5)
+    assert values[sampler.PROCESS_RSS] - psutil.Process().memory_info().rss > 190e6
+    assert dict(tree.read(elapsed_s=2))[sampler.PROCESS_RSS] < values[sampler.PROCESS_RSS] - 190e6
 
 
 @on_linux
@@ -97,13 +98,13 @@ def test_a_peers_cores_and_memory_count_once(tmp_path):
     """The peer is our parent here: a process of its own stands for this rank."""
     source = """if True:
         import os, psutil
-        from smdebug_lite.profiler import gauges
+        from smdebug_lite.profiler import sampler
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         peers = [os.getppid(), os.getppid(), os.getpid(), 2**22 + 1]
-        cpu, *_, tree = (make() for make in gauges.makers(peers))
+        cpu, *_, tree = (make() for make in sampler.gauge_makers(peers))
         family = [psutil.Process(os.getppid())]
         family += family[0].children(recursive=True)
-        ours = dict(tree.read(elapsed_s=99))[gauges.PROCESS_RSS]
+        ours = dict(tree.read(elapsed_s=99))[sampler.PROCESS_RSS]
         print(len(cpu._cores), ours - sum(p.memory_info().rss for p in family))"""
     cores, excess = map(int, run_script(tmp_path, source)[0].split())
     assert cores == len(os.sched_getaffinity(0)) and abs(excess) < 10e6
@@ -141,9 +142,9 @@ def test_a_kernel_file_of_many_pages_is_read_whole():
 
 def test_a_count_that_falls_gives_no_rate():
     counts = iter([(100, 100), (150, 0), (150, 30)])
-    rates = gauges.Rates(counts.__next__, (gauges.RECEIVED, gauges.SENT))
-    assert rates.read(elapsed_s=0.5) == [(gauges.RECEIVED, 100)]
-    assert rates.read(elapsed_s=2) == [(gauges.RECEIVED, 0), (gauges.SENT, 15)]
+    rates = sampler.Rates(counts.__next__, (sampler.RECEIVED, sampler.SENT))
+    assert rates.read(elapsed_s=0.5) == [(sampler.RECEIVED, 100)]
+    assert rates.read(elapsed_s=2) == [(sampler.RECEIVED, 0), (sampler.SENT, 15)]
 
 
 def write_files(folder, files):
@@ -224,17 +225,19 @@ def cgroup_v2_among_other_mounts(folder):
 @pytest.mark.parametrize("lay_out", [cgroup_v1, cgroup_v2, cgroup_v2_among_other_mounts])
 def test_use_is_measured_against_the_cgroups_limits(tmp_path, lay_out):
     later = lay_out(tmp_path)
-    cpu, memory = (kind(host_counters(), tmp_path / "proc") for kind in (gauges.Cpu, gauges.Memory))
+    cpu, memory = (
+        kind(host_counters(), tmp_path / "proc") for kind in (sampler.Cpu, sampler.Memory)
+    )
     write_files(tmp_path, later)
-    assert dict(cpu.read(elapsed_s=2))[gauges.CPU] == pytest.approx(80)  # 0.8 s of 2 s * 0.5 cores
-    assert memory.read(elapsed_s=2) == [(gauges.MEMORY, 25)]
+    assert dict(cpu.read(elapsed_s=2))[sampler.CPU] == pytest.approx(80)  # 0.8 s of 2 s * 0.5 cores
+    assert memory.read(elapsed_s=2) == [(sampler.MEMORY, 25)]
 
 
 def test_without_limits_use_is_measured_against_the_machine(tmp_path):
     cgroup_v1(tmp_path)
     unlimited = {"cpu,cpuacct/cpu.cfs_quota_us": -1, "memory/memory.limit_in_bytes": 2**63 - 4096}
     write_files(tmp_path, unlimited)
-    assert cgroups.find_cpu_limit(tmp_path / "proc") is None
+    assert find_cpu_limit(tmp_path / "proc") is None
     for proc in (tmp_path / "proc", tmp_path / "none"):
-        [(_, percent)] = gauges.Memory(host_counters(), proc).read(elapsed_s=1)
+        [(_, percent)] = sampler.Memory(host_counters(), proc).read(elapsed_s=1)
         assert percent == pytest.approx(psutil.virtual_memory().percent, abs=5)

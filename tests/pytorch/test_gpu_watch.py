@@ -13,7 +13,7 @@ from torch import nn
 
 from harm.stand_in import ABORTED, Violation
 from smdebug_lite import watch
-from smdebug_lite.pytorch import device
+from smdebug_lite.torch_runtime import device
 from smdebug_lite.trials import create_trial
 from tests.pytorch.toys import Mlp, batch, sgd, states_without_hook, train
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from smdebug_lite.pytorch import ReductionConfig, reductions
+from smdebug_lite.pytorch import ReductionConfig
+from smdebug_lite.torch_runtime import reductions
 from tests.boards import read_board
 
 OPS = ["min", "max", "mean", "std", "variance", "sum", "prod"]

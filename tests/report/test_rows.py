@@ -17,10 +17,9 @@ from smdebug_lite.detectors.builtin import values
 from smdebug_lite.detectors.source import Source
 from smdebug_lite.report import Report, thinning
 from smdebug_lite.report.curves import Curves
-from smdebug_lite.report.evidence import Evidence
 from smdebug_lite.report.reading import Reading
 from smdebug_lite.report.rows import Missing
-from smdebug_lite.report.verdict import verdict
+from smdebug_lite.report.verdict import Evidence, verdict
 from smdebug_lite.rules import Finding, Status, check
 from smdebug_lite.storage.trace_writer import TimelineWriter
 from smdebug_lite.storage.vitals import VitalsWriter, row_type

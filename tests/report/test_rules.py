@@ -15,7 +15,7 @@ from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import RuleEvaluationConditionMet
 from smdebug_lite.rules import ProfilerReport, RuleSpec, check, invoke_rule, pages
 from smdebug_lite.rules.catalog import build
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.trials import create_trial
 from tests.rules import plain_job
 from tests.rules.samples import START_US, sampled
@@ -53,7 +53,7 @@ def test_invoke_rule_writes_it(run):
 
 def test_it_is_refreshed_while_the_job_runs(run, monkeypatch):
     monkeypatch.setattr(pages, "REFRESH_SECONDS", 0)
-    trace_layout.mark_ended(run, False)
+    layout.mark_ended(run, False)
     rules = build(RuleSpec("ProfilerReport", name="../mine"))
     engine, page = Engine(Source(run), rules), run / "rule-output/___mine" / PAGE.split("/", 2)[2]
     engine.advance()

@@ -1,7 +1,7 @@
 """A profiler's output with made-up readings of two GPUs."""
 
 from smdebug_lite import modes
-from smdebug_lite.storage import trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.system_file import Metric, SystemWriter
 from smdebug_lite.storage.trace_writer import TimelineWriter
 
@@ -29,5 +29,5 @@ def sampled(run, count=1700, fault=None, since=0, after_each=lambda n: None):
         after_each(n)
     system.close()
     timeline.finish()
-    trace_layout.mark_ended(run, True)
+    layout.mark_ended(run, True)
     return run

@@ -16,7 +16,7 @@ from smdebug_lite.exceptions import SMDebugError, SMDebugValueError
 from smdebug_lite.pytorch import Hook, get_hook
 from smdebug_lite.rules import Finding, Rule, RuleSpec, Status, check
 from smdebug_lite.rules.catalog import BUILT_IN, as_specs, build
-from smdebug_lite.storage.step_reader import TensorReader
+from smdebug_lite.storage.step_file import TensorReader
 from tests.rules.jobs import data, fired, one, record, train
 from tests.trials.runs import Worker, flip
 

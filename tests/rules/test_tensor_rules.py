@@ -10,7 +10,7 @@ from torch import nn
 
 from smdebug_lite import ReductionConfig, SaveConfig, modes
 from smdebug_lite.core.records import StepId
-from smdebug_lite.detectors.saved import Saved
+from smdebug_lite.detectors.source import Saved
 from smdebug_lite.pytorch import Hook
 from smdebug_lite.rules import check
 from smdebug_lite.rules.catalog import RuleSpec, build

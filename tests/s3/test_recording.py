@@ -11,7 +11,7 @@ from smdebug_lite.cli import main
 from smdebug_lite.core import environment
 from smdebug_lite.exceptions import SMDebugRuntimeError
 from smdebug_lite.storage import layout
-from smdebug_lite.storage.s3 import hold
+from smdebug_lite.storage.s3 import destination
 from smdebug_lite.storage.s3.spool import Spool
 from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
 from smdebug_lite.storage.stop_request import request_stop
@@ -90,7 +90,7 @@ def test_what_an_outage_holds_up_stays_within_the_cap_for_sync(
     bucket, server, monkeypatch, warned, capsys
 ):
     monkeypatch.setenv(environment.SPOOL_BYTES, str(cap := 2 << 20))
-    monkeypatch.setattr(hold, "PATIENCE_SECONDS", 8)
+    monkeypatch.setattr(destination, "PATIENCE_SECONDS", 8)
     server.stop()
     with ToyHook(bucket.run, **EVERY_STEP) as hook:
         train(hook, 30, size=50_000)

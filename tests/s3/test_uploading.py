@@ -17,11 +17,10 @@ from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import read_attempt
 from smdebug_lite.storage.index import StepIndex
 from smdebug_lite.storage.places import Places
-from smdebug_lite.storage.s3 import hold, spool, store, uploader
-from smdebug_lite.storage.s3.client import Refused
+from smdebug_lite.storage.s3 import destination, spool, store, uploader
 from smdebug_lite.storage.s3.mirror import Mirror
 from smdebug_lite.storage.s3.spool import Spool
-from smdebug_lite.storage.s3.store import S3Store
+from smdebug_lite.storage.s3.store import Refused, S3Store
 from smdebug_lite.storage.s3.upload import Upload
 from smdebug_lite.storage.stop_request import OFFERS, offer_step, request_stop
 from smdebug_lite.storage.store import LocalStore
@@ -167,25 +166,25 @@ def test_batches_are_set_aside_where_there_are_no_links(bucket, own_spool, monke
 
 
 def test_leave_to_upload_batches_ends_with_its_job(bucket, own_spool, monkeypatch):
-    monkeypatch.setattr(hold, "start_uploader", lambda spool: None)
-    first = hold.Hold(bucket.run)
+    monkeypatch.setattr(destination, "start_uploader", lambda spool: None)
+    first = destination.Hold(bucket.run)
     first.send_batches()
-    hold.Hold(bucket.run).release(wait=False)
+    destination.Hold(bucket.run).release(wait=False)
     assert own_spool.files.exists(spool.WITH_BATCHES)
     first.release(wait=False)
-    hold.Hold(bucket.run).release(wait=False)
+    destination.Hold(bucket.run).release(wait=False)
     assert not own_spool.files.exists(spool.WITH_BATCHES)
 
 
 def test_a_refused_start_keeps_what_waits_and_each_run_has_its_spool(bucket, server, monkeypatch):
-    monkeypatch.setattr(hold, "start_uploader", lambda spool: None)
+    monkeypatch.setattr(destination, "start_uploader", lambda spool: None)
     places = Places()
     assert places.store(f"{bucket.run}/a").root != places.store(f"{bucket.run}/a/b").root
     places.store(f"{bucket.run}/a").put("system/samples.json", b"{}")
     places.release(wait=False)
     server.interfere = lambda request: (403, "AccessDenied")
     with pytest.raises(Refused):
-        hold.Hold(f"{bucket.run}/a")
+        destination.Hold(f"{bucket.run}/a")
     assert Spool.of(f"{bucket.run}/a").run.exists("system/samples.json")
 
 

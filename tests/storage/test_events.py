@@ -12,10 +12,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from smdebug_lite import modes
 from smdebug_lite.core.records import StepId
 from smdebug_lite.exceptions import DamagedRecord, SMDebugTypeError
-from smdebug_lite.storage import step_file, step_reader, tfrecord
+from smdebug_lite.storage import step_file, tfrecord
 from smdebug_lite.storage.events import TensorEncoder, decode_event, decode_tensor, storable
 from smdebug_lite.storage.file_io import FileReader, FileWriter
-from smdebug_lite.storage.step_reader import TensorReader
+from smdebug_lite.storage.step_file import TensorReader
 from smdebug_lite.storage.store import LocalStore
 from smdebug_lite.trials import create_trial
 from tests.scripts import run_script
@@ -132,7 +132,7 @@ def test_records_of_equal_length_are_told_apart(tmp_path):
 
 
 def test_kept_files_stay_under_their_cap(tmp_path, monkeypatch):
-    monkeypatch.setattr(step_reader, "KEPT_BYTES", 200_000)
+    monkeypatch.setattr(step_file, "KEPT_BYTES", 200_000)
     record = encoded("a", np.arange(1000))
     for number in range(30):
         (tmp_path / str(number)).write_bytes(record * 8)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from smdebug_lite.storage import tfrecord
-from smdebug_lite.storage.histogram import histogram
 from smdebug_lite.storage.proto import parse_event
+from smdebug_lite.storage.tensorboard import histogram
 from smdebug_lite.trials import create_trial
 
 POSITIVE = [edge for k in range(999) if (edge := 1e-12 * 1.1**k) < 1e20]

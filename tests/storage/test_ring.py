@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smdebug_lite.storage.ring import Ring
+from smdebug_lite.storage.background import Ring
 from tests.scripts import run_script
 
 
@@ -30,7 +30,7 @@ def test_live_leases_never_overlap_and_an_empty_ring_lends_everything(moves):
 def test_a_forked_child_does_not_share_the_ring(tmp_path):
     source = """
         import os
-        from smdebug_lite.storage.ring import Ring
+        from smdebug_lite.storage.background import Ring
 
         lease = Ring(1 << 20).take(100)
         lease.memory[:] = 7

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import smdebug_lite.tensorflow as smd
 from smdebug_lite.capture.settings import Worker
-from smdebug_lite.tensorflow.joining import join
+from smdebug_lite.tensorflow.replica_values import join
 from smdebug_lite.tensorflow.values import Entries
 from tests.tensorflow import toys
 from tests.tensorflow.distributed_jobs import Job, cluster, launch, run_together

@@ -3,7 +3,7 @@
 import numpy as np
 
 from smdebug_lite import modes
-from smdebug_lite.core.collection_manager import CollectionManager
+from smdebug_lite.core.collection import CollectionManager
 from smdebug_lite.core.records import Scalar, StepId
 from smdebug_lite.storage import layout
 from smdebug_lite.storage.run_folder import begin_attempt, end_attempt

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from smdebug_lite.core.reductions import reduce_array, reduction_name
-from smdebug_lite.core.shards import Shard, mergeable
+from smdebug_lite.core.reductions import Shard, mergeable, reduce_array, reduction_name
 from smdebug_lite.exceptions import DamagedRecord, StepNotYetAvailable, TensorUnavailableForStep
 from smdebug_lite.rules import Status, check
 from smdebug_lite.trials import create_trial

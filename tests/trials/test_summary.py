@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from smdebug_lite import SaveConfig, modes
 from smdebug_lite.storage import layout, summary, tfrecord
 from smdebug_lite.storage.store import LocalStore
-from smdebug_lite.trials import create_trial, summaries
+from smdebug_lite.trials import create_trial, saved_steps
 from tests.capture.toy_hook import ToyHook
 from tests.expected import describe
 from tests.trials.runs import flip
@@ -99,9 +99,11 @@ def test_many_take_no_more_memory_than_their_limit(tmp_path, monkeypatch):
     for number in range(3):
         record(tmp_path, resume=bool(number))
     expected, parsed = describe(create_trial(tmp_path)), []
-    monkeypatch.setattr(summaries, "MAX_HELD_BYTES", 100)
+    monkeypatch.setattr(saved_steps, "MAX_HELD_BYTES", 100)
     monkeypatch.setattr(
-        summaries, "parse_summary", lambda data: parsed.append(data) or summary.parse_summary(data)
+        saved_steps,
+        "parse_summary",
+        lambda data: parsed.append(data) or summary.parse_summary(data),
     )
     trial = create_trial(tmp_path)
     assert len(parsed) == 1 and describe(trial) == expected

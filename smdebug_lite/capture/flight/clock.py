@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from smdebug_lite.profiler.marks import (
+from smdebug_lite.profiler.thinning import (
     CALL,
     COMMUNICATION,
     DATA,

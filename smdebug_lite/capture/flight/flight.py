@@ -31,8 +31,8 @@ from smdebug_lite.core.values import to_bool, to_float, to_int
 from smdebug_lite.core.vitals import EVALUATION_LAYOUT, STEP_LAYOUT, Incident, Layout, StepVitals
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.profiler.inbox import this_thread
-from smdebug_lite.profiler.marks import COMMUNICATION, DATA, INFERENCE, RECORDER
 from smdebug_lite.profiler.session import Profiler
+from smdebug_lite.profiler.thinning import COMMUNICATION, DATA, INFERENCE, RECORDER
 from smdebug_lite.storage.vitals import row_type
 
 # Memory is read at least this often, and 32 times in each doubling of a run that is shorter.

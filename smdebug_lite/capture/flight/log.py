@@ -18,9 +18,8 @@ from smdebug_lite.core.collection import CAPTURES
 from smdebug_lite.core.records import Keep
 from smdebug_lite.core.vitals import Incident, Layout
 from smdebug_lite.storage.free_space import has_room
-from smdebug_lite.storage.incidents import incident_key, write_incident
-from smdebug_lite.storage.vitals import Row, VitalsWriter, pack
-from smdebug_lite.storage.vitals_curves import VitalsCurves
+from smdebug_lite.storage.tensorboard import VitalsCurves
+from smdebug_lite.storage.vitals import Row, VitalsWriter, incident_key, pack, write_incident
 
 # Rows that may wait for a disk that hangs. Those of layers are large, and are dropped first.
 _MAX_ROWS = 50_000

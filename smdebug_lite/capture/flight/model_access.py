@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from smdebug_lite.core.records import StepId
-from smdebug_lite.core.vitals import Incident
+from smdebug_lite.core.vitals import ActivationVitals, Incident
 
 INPUT_BATCH, LOSS_FUNCTION = "input batch", "loss function"
 # In the evidence of a job of several ranks: whether it was bad here before any exchange, or None.
@@ -20,6 +20,10 @@ _NAMES_LISTED = 10
 
 # Tensors that are saved together or not at all, and whether they are the user's data.
 Group = tuple[Mapping[str, Any], bool]
+
+# A tensor's cell: mean, std, min, max, the share of dead units, and the shares of values near
+# 1 or -1 and near 0.
+PARTS = 7
 
 
 class Step:
@@ -107,3 +111,23 @@ class ModelAccess:
 def listed(names: Sequence[Any]) -> list[Any]:
     """The first few, for an incident's evidence."""
     return list(names[:_NAMES_LISTED])
+
+
+def activation_table(cells: Any, with_input: Iterable[bool]) -> np.ndarray:
+    """A row for each layer. Where its input was taken, that cell comes before its output's."""
+    figures = (_figures(*cell) for cell in np.reshape(cells, (-1, PARTS)).tolist())
+    rows = []
+    for has_input in with_input:
+        of_input = next(figures)[3:] if has_input else ()
+        rows.append(ActivationVitals(*next(figures), *of_input))
+    return np.array(rows)
+
+
+def _figures(
+    mean: float, std: float, low: float, high: float, dead: float, near_one: float, near_zero: float
+) -> tuple[float, ...]:
+    saturated = math.nan
+    if low >= -1 and high <= 1:
+        # Exact zeros with nothing near 1 are a ReLU's, and not a sigmoid's.
+        saturated = near_one + (near_zero if low > 0 or (low == 0 and near_one > 0.1) else 0)
+    return mean, std, max(-low, high), dead, saturated

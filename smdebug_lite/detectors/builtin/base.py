@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from smdebug_lite.core.values import closest
-from smdebug_lite.detectors.detector import Detector, counted, matches, some
+from smdebug_lite.detectors.detector import Detector, counted, matches, names, patterns, some
 from smdebug_lite.detectors.findings import Finding
-from smdebug_lite.detectors.parameters import names, patterns
-from smdebug_lite.detectors.saved import Saved
+from smdebug_lite.detectors.source import Saved
 from smdebug_lite.exceptions import SMDebugValueError
 
 SAVE_RAW = "Save raw values: drop the reductions, or add save_raw_tensor=True to them."

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from smdebug_lite.detectors.builtin.base import TensorRule
-from smdebug_lite.detectors.parameters import count, number, patterns
-from smdebug_lite.detectors.saved import Saved
+from smdebug_lite.detectors.detector import count, number, patterns
+from smdebug_lite.detectors.source import Saved
 
 IMPORTANCE = "feature_importance/weight/"
 HYPERPARAMETER = "hyperparameters/"

@@ -7,10 +7,8 @@ import math
 import numpy as np
 
 from smdebug_lite.detectors.builtin.base import Selecting, TensorRule
-from smdebug_lite.detectors.detector import counted
-from smdebug_lite.detectors.parameters import count, flag, names, number
-from smdebug_lite.detectors.saved import ROUGHNESS, Saved, pieces
-from smdebug_lite.detectors.source import Source
+from smdebug_lite.detectors.detector import count, counted, flag, names, number
+from smdebug_lite.detectors.source import ROUGHNESS, Saved, Source, pieces
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.storage.store import location
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.detectors.builtin.base import TensorRule
-from smdebug_lite.detectors.detector import counted
-from smdebug_lite.detectors.parameters import count, flag, mode_name, names, number, patterns
-from smdebug_lite.detectors.saved import Saved
+from smdebug_lite.detectors.detector import count, counted, flag, mode_name, names, number, patterns
+from smdebug_lite.detectors.source import Saved
 from smdebug_lite.exceptions import SMDebugValueError
 
 # Losses that no collection lists: those given to save_scalar, and Keras's validation loss.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from smdebug_lite.detectors.builtin.system import TO_PROFILE, ProfilerRule
-from smdebug_lite.detectors.detector import Detector
+from smdebug_lite.detectors.detector import Detector, flag, number, text
 from smdebug_lite.detectors.findings import Finding
-from smdebug_lite.detectors.parameters import flag, number, text
 from smdebug_lite.detectors.profiles import step_mode, step_of
 from smdebug_lite.detectors.source import Source
 from smdebug_lite.exceptions import DamagedRecord

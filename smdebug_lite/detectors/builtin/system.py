@@ -10,9 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from smdebug_lite.detectors.detector import Detector, counted
+from smdebug_lite.detectors.detector import Detector, count, counted, number, percent
 from smdebug_lite.detectors.findings import Finding
-from smdebug_lite.detectors.parameters import count, number, percent
 from smdebug_lite.detectors.profiles import Sample, percentiles, step_before
 
 TO_PROFILE = (

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.detectors.builtin.system import CPU, TO_PROFILE, ProfilerRule
-from smdebug_lite.detectors.detector import counted
+from smdebug_lite.detectors.detector import count, counted, mode_name, number
 from smdebug_lite.detectors.findings import Finding
-from smdebug_lite.detectors.parameters import count, mode_name, number
 from smdebug_lite.detectors.profiles import Sample, stands_for, step_mode, step_of
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.storage.trace_reader import TraceEvent, whole_number

@@ -8,8 +8,8 @@ import numpy as np
 
 from smdebug_lite.detectors.builtin.base import Selecting, TensorRule
 from smdebug_lite.detectors.builtin.losses import LOSS_PATTERN
-from smdebug_lite.detectors.parameters import flag, number, percent
-from smdebug_lite.detectors.saved import ROUGHNESS, Saved, pieces
+from smdebug_lite.detectors.detector import flag, number, percent
+from smdebug_lite.detectors.source import ROUGHNESS, Saved, pieces
 from smdebug_lite.exceptions import SMDebugValueError
 
 # A step that GradScaler skipped. Its infinite gradients are part of the method.

@@ -1,23 +1,165 @@
-"""The diagnosis as rules of the engine: whole, or a check at a time."""
+"""The checks as rules of the engine, whole or one at a time, with causes put first."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
+
 from smdebug_lite.core.log import logger
+from smdebug_lite.core.vitals import EVALUATION, FINGERPRINT, PARAMETERS, STEPS
 from smdebug_lite.detectors.detector import Detector, counted
-from smdebug_lite.detectors.diagnosis.causes import CHECKS
-from smdebug_lite.detectors.diagnosis.check import Check
-from smdebug_lite.detectors.diagnosis.examination import WATCH_IT, Examination
+from smdebug_lite.detectors.diagnosis import (
+    costs,
+    incidents,
+    losses,
+    parameters,
+    progress,
+    ranks,
+    standstill,
+)
+from smdebug_lite.detectors.diagnosis.check import Check, Scope
+from smdebug_lite.detectors.diagnosis.histories import Workers
+from smdebug_lite.detectors.diagnosis.progress import evaluations
+from smdebug_lite.detectors.diagnosis.ranks import REPLICA_DRIFT
 from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.detectors.following import Pace
 from smdebug_lite.exceptions import SMDebugError
+from smdebug_lite.trials.run import Run
+
+_STARVED = {"GradientsVanish", "NoGradient", "NotUpdated", "LossNotMoving"}
+_BLOCKED = {"DeadUnits", "SaturatedUnits", *_STARVED}
+
+# Each check with the rules whose findings it explains. A cause stands before its consequences, and
+# otherwise the graver before the lesser.
+_EXPLAINS = {
+    progress.GRADIENTS_NOT_CLEARED: {"Divergence", "LossSpike", "Overfitting", *_BLOCKED}
+    - {"NoGradient", "NotUpdated"},
+    losses.DIVERGENCE: {"NonFiniteOrigin", "LossSpike", "Overfitting", *_BLOCKED},
+    incidents.NON_FINITE_ORIGIN: {"LossSpike", "ReplicaDrift", "WorkerDied", *_BLOCKED},
+    progress.ZERO_LEARNING_RATE: {"NotUpdated", "LossNotMoving", "GradientsVanish", "ReplicaDrift"},
+    ranks.REPLICA_DRIFT: {"LossNotMoving"},
+    losses.LOSS_SPIKE: {"Overfitting", *_BLOCKED},
+    parameters.DEAD_UNITS: {"Divergence", *_STARVED},
+    parameters.SATURATED_UNITS: _STARVED,
+    parameters.NO_GRADIENT: {"LossNotMoving"},
+    parameters.VANISHING_GRADIENTS: {"NotUpdated", "LossNotMoving"},
+    parameters.NOT_UPDATED: {"LossNotMoving"},
+    progress.LOSS_NOT_MOVING: set(),
+    costs.GROWING_MEMORY: {"OutOfMemory", "SlowSteps", "WorkerDied"},
+    incidents.OUT_OF_MEMORY: {"WorkerDied"},
+    standstill.WORKER_DIED: {"Stall"},
+    standstill.STALL: {"SlowSteps"},
+    progress.OVERFITTING: set(),
+    ranks.STRAGGLER: {"InputBound", "SlowSteps"},
+    costs.INPUT_BOUND: {"SlowSteps"},
+    costs.SLOW_STEPS: set(),
+}
+CHECKS = {check.name: check for check in _EXPLAINS}
+
+# These happen at a step, and so explain nothing that began well before it.
+_EVENTS = {"Divergence", "NonFiniteOrigin", "LossSpike"}
+_SLACK_STEPS = 20
+
+DIAGNOSIS = "Diagnosis"
+WATCH_IT = "Record the job with smdebug_lite.watch(model), or with `smdebug-lite run`."
+
+_LEAST_STEPS = 20
 
 RULE_NAMES = tuple(CHECKS)
 
 # Following a long run takes at most about a tenth of a core.
 _REST_FACTOR = 10
+
+
+def fold(findings: list[Finding]) -> list[Finding]:
+    """The root causes, each with its consequences. `findings` are in the order of `CHECKS`."""
+    # A loss that only fell back to where it began, as units died, did not kill them.
+    dead = any(finding.rule == "DeadUnits" for finding in findings)
+    findings = sorted(findings, key=lambda finding: dead and _only_fell_back(finding))
+    families: list[list[Finding]] = []
+    for finding in findings:
+        family = next((f for f in families if any(_explains(c, finding) for c in f)), None)
+        if family is None:
+            families.append([finding])
+        else:
+            family.append(finding)
+    return [replace(root, consequences=(*root.consequences, *rest)) for root, *rest in families]
+
+
+def _only_fell_back(finding: Finding) -> bool:
+    numbers = finding.evidence
+    return finding.rule == "Divergence" and numbers["peak_loss"] < 1.5 * numbers["first_loss"]
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    earlier = (effect.step or 0) < (cause.step or 0) - _SLACK_STEPS
+    if cause.rule == "Straggler" and cause.worker != effect.worker:
+        return False
+    return effect.rule in _EXPLAINS[CHECKS[cause.rule]] and not (earlier and cause.rule in _EVENTS)
+
+
+class Examination:
+    """Reads the run once, for any number of checks."""
+
+    def __init__(self, run: Run, ended: bool) -> None:
+        self._workers = Workers(run, ended)
+        self._histories = self._workers.histories
+        self.steps = max(len(history.all_steps) for history in self._histories)
+
+    def find(self, check: Check) -> Finding | None:
+        """The check's issue; of several workers' the earliest."""
+        with np.errstate(all="ignore"):
+            histories = self._histories if check.scope is Scope.WORKER else self._workers.speakers
+            ready = [c for c in histories if len(c.steps) >= check.steps_needed(c.ended)]
+            if check.scope in (Scope.JOB, Scope.ACROSS):
+                del ready[1:]
+            found = [finding for history in ready if (finding := check.find(history))]
+        return min(found, key=lambda finding: finding.step or 0, default=None)
+
+    def lacks(self, check: Check) -> str | None:
+        """What the check would need in order to judge, if it is missing."""
+        history = self._workers.speakers[0]
+        if check.scope is Scope.ACROSS and len(self._workers.latest) < 2:
+            return "It takes a job of several workers."
+        if check is REPLICA_DRIFT and FINGERPRINT not in history.vitals(PARAMETERS).columns:
+            return "It takes the fingerprints of weights that PyTorch ranks record."
+        if len(history.steps) < (needed := max(check.steps_needed(history.ended), 1)):
+            return (
+                f"It takes {counted(needed, 'training step')}, and there are {len(history.steps)}."
+            )
+        if check.table == EVALUATION:
+            few = len(evaluations(history)[0]) < 5
+            return "It takes the losses of 5 evaluations." if few else None
+        if check.table != STEPS and len(getattr(history, check.table)) < 5:
+            return f"It takes 5 samples of the {check.table}."
+        return None
+
+    def verdict(self) -> list[Finding]:
+        """See `Diagnosis`."""
+        history = self._histories[0]
+        if found := [finding for check in CHECKS.values() if (finding := self.find(check))]:
+            return fold(found)
+        steps = counted(self.steps, "training step")
+        if self.steps < _LEAST_STEPS:
+            message = f"The run has {steps}, and a diagnosis takes {_LEAST_STEPS}."
+            advice = "Train for longer." if self.steps else WATCH_IT
+            return [Finding(DIAGNOSIS, Status.NOT_ENOUGH_DATA, message, advice)]
+        several = len(self._workers.latest) > 1
+        steps += f" of {len(self._workers.latest):,} workers" * several
+        message = f"Nothing wrong was found in {steps}{'' if history.ended else ' so far'}."
+        checks = (check for check in CHECKS.values() if several or check.scope is not Scope.ACROSS)
+        unchecked = {check.name: lack for check in checks if (lack := self.lacks(check))}
+        if unchecked and history.ended:
+            message += f" There was too little to judge {', '.join(unchecked)}."
+        spikes = (i for c in self._histories for i in c.incidents_of("spike"))
+        saved = sorted({spike.step for spike in spikes if spike.batch_saved})
+        if saved:
+            message += f" The batch of a brief spike was saved at step {saved[0]}"
+            message += f", and {len(saved) - 1} more." if saved[1:] else "."
+        evidence = {"steps": self.steps, "unchecked": unchecked, "batches_saved_at": saved}
+        return [Finding(DIAGNOSIS, Status.NO_ISSUES_FOUND, message, evidence=evidence)]
 
 
 class _OfVitals(Detector):

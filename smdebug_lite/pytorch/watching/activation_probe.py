@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from smdebug_lite.capture.flight.figures import activation_table
+from smdebug_lite.capture.flight.model_access import activation_table
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.vitals import ACTIVATIONS, ActivationVitals, Layout
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.pytorch import model_calls
 from smdebug_lite.pytorch.activations import tensors_in
-from smdebug_lite.pytorch.attach import Attachments
-from smdebug_lite.pytorch.device import Stopwatch
-from smdebug_lite.pytorch.internals import unobserved
 from smdebug_lite.pytorch.models import Models
+from smdebug_lite.pytorch.module_hooks import Attachments
+from smdebug_lite.pytorch.watching.late_values import Reader, is_ready, value_of
 from smdebug_lite.pytorch.watching.probes import is_measurable
-from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
+from smdebug_lite.torch_runtime.device import Stopwatch
+from smdebug_lite.torch_runtime.internals import unobserved
 
 # A larger tensor is judged by evenly spread rows, and a very wide one by some of its units.
 _MAX_ELEMENTS = 1 << 16
@@ -100,7 +100,7 @@ class ActivationProbe:
     def _innermost(self) -> list[tuple[str, weakref.ref[nn.Module]]]:
         if self._leaves[0] != self._models.version:
             parts = self._models.walk()
-            in_graph = {p.label for p in parts if not p.path and compiled.is_compiled(p.module)}
+            in_graph = {p.label for p in parts if not p.path and model_calls.is_compiled(p.module)}
             leaves = [
                 (part.name, weakref.ref(part.module))
                 for part in parts
@@ -109,7 +109,7 @@ class ActivationProbe:
                 and not any(name != "parametrizations" for name in part.module._modules.keys())  # noqa: SIM118
                 and "parametrizations" not in part.path
                 and not isinstance(part.module, nn.Dropout | nn.Identity | torch.jit.ScriptModule)
-                and not compiled.is_compiled(part.module)
+                and not model_calls.is_compiled(part.module)
             ]
             self._leaves = self._models.version, leaves[:_MAX_LAYERS]
         return self._leaves[1]

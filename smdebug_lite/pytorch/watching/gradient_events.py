@@ -11,19 +11,18 @@ from torch.optim import Optimizer
 
 from smdebug_lite.capture.flight.clock import MAX_ITEMS
 from smdebug_lite.capture.session import Session
-from smdebug_lite.profiler.marks import BACKWARD, GAP, GAP_IN_STEP, OPTIMIZER, RECORDER
-from smdebug_lite.pytorch import sharding
-from smdebug_lite.pytorch.backward import BackwardWatch
-from smdebug_lite.pytorch.device import is_capturing
+from smdebug_lite.profiler.thinning import BACKWARD, GAP, GAP_IN_STEP, OPTIMIZER, RECORDER
+from smdebug_lite.pytorch.autograd_events import BackwardWatch, UpdateWatch
 from smdebug_lite.pytorch.gradients import Gradients
-from smdebug_lite.pytorch.internals import backward_id, process_groups
-from smdebug_lite.pytorch.optimizers import UpdateWatch
-from smdebug_lite.pytorch.profiling_waits import Waits
-from smdebug_lite.pytorch.watching.inventory import NO_HOLDER, Holder
+from smdebug_lite.pytorch.phases import Waits
+from smdebug_lite.pytorch.watching.job_context import ScaledLoss, WaitMarks
 from smdebug_lite.pytorch.watching.measuring import MAX_TURNS, Measuring
-from smdebug_lite.pytorch.watching.own_gradient import OwnGradient
+from smdebug_lite.pytorch.watching.origin import OwnGradient
+from smdebug_lite.pytorch.watching.probes import NO_HOLDER, Holder
 from smdebug_lite.pytorch.watching.record import TorchStep
-from smdebug_lite.pytorch.watching.surroundings import ScaledLoss, WaitMarks
+from smdebug_lite.torch_runtime import sharding
+from smdebug_lite.torch_runtime.device import is_capturing
+from smdebug_lite.torch_runtime.internals import backward_id, process_groups
 
 _MANY_PASSES = 1000
 

@@ -15,15 +15,19 @@ from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.budget import ACTIVATIONS, GRADIENTS, PARAMETERS
 from smdebug_lite.capture.flight.flight import Flight
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.pytorch import device, sharding
-from smdebug_lite.pytorch.device import Stopwatch
 from smdebug_lite.pytorch.models import Home, Models
 from smdebug_lite.pytorch.watching.activation_probe import ActivationProbe
-from smdebug_lite.pytorch.watching.clock import DeviceTimer
-from smdebug_lite.pytorch.watching.inventory import Holder, Inventory
-from smdebug_lite.pytorch.watching.probes import GradientNorms, UpdateProbe, is_measurable
-from smdebug_lite.pytorch.watching.readings import Reader, is_ready, value_of
-from smdebug_lite.pytorch.watching.record import TorchStep
+from smdebug_lite.pytorch.watching.late_values import Reader, is_ready, value_of
+from smdebug_lite.pytorch.watching.probes import (
+    GradientNorms,
+    Holder,
+    Inventory,
+    UpdateProbe,
+    is_measurable,
+)
+from smdebug_lite.pytorch.watching.record import DeviceTimer, TorchStep
+from smdebug_lite.torch_runtime import device, sharding
+from smdebug_lite.torch_runtime.device import Stopwatch
 
 MAX_TURNS = 4
 _MAX_LATE_STEPS = 64

@@ -11,15 +11,15 @@ import numpy as np
 from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.flight import Flight
 from smdebug_lite.capture.flight.model_access import Group, ModelAccess, Origin, Symptom
-from smdebug_lite.pytorch import device, sharding
 from smdebug_lite.pytorch.models import Models
-from smdebug_lite.pytorch.watching import kept
+from smdebug_lite.pytorch.watching import call_buffer
 from smdebug_lite.pytorch.watching.measuring import Measuring
 from smdebug_lite.pytorch.watching.origin import Investigation
 from smdebug_lite.pytorch.watching.probes import is_measurable
 from smdebug_lite.pytorch.watching.provenance import kind_of
 from smdebug_lite.pytorch.watching.record import TorchStep
 from smdebug_lite.pytorch.watching.replay import Limits
+from smdebug_lite.torch_runtime import device, sharding
 
 
 class TorchAccess(ModelAccess):
@@ -38,7 +38,7 @@ class TorchAccess(ModelAccess):
         named = zip(self._inventory.layout.layers, self._inventory.parameters(), strict=True)
         weights = {n: p for n, p in named if before_update and with_weights and is_measurable(p)}
         gradients = {f"gradient/{n}": p.grad for n, p in weights.items() if p.grad is not None}
-        batch = kept.batch_of(step.calls, with_locals=before_update)
+        batch = call_buffer.batch_of(step.calls, with_locals=before_update)
         return [(batch, True), (gradients, False), (weights, False)]
 
     def device_memory_bytes(self) -> float:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from smdebug_lite.pytorch import sharding
 from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.watching.probes import PIECE_ELEMENTS, pieces
+from smdebug_lite.torch_runtime import sharding
 
 BATCH, STATE, OPERATION = "batch", "state", "operation"
 

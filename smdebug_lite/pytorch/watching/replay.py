@@ -26,10 +26,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from smdebug_lite.capture.flight import memory
-from smdebug_lite.pytorch import compiled, device, sharding
+from smdebug_lite.pytorch import model_calls
 from smdebug_lite.pytorch.activations import tensors_in
-from smdebug_lite.pytorch.internals import unobserved
-from smdebug_lite.pytorch.watching.kept import HeldTensors, KeptCall
+from smdebug_lite.pytorch.watching.call_buffer import HeldTensors, KeptCall
 from smdebug_lite.pytorch.watching.provenance import (
     BATCH,
     STATE,
@@ -38,6 +37,8 @@ from smdebug_lite.pytorch.watching.provenance import (
     Refused,
     has_peers,
 )
+from smdebug_lite.torch_runtime import device, sharding
+from smdebug_lite.torch_runtime.internals import unobserved
 
 # Batch norm writes its running statistics without declaring it, so small buffers are always copied.
 _ALWAYS_COPIED_BYTES = 1 << 18
@@ -244,8 +245,8 @@ def _as_it_was(call: KeptCall) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         if call.autocast:
             stack.enter_context(torch.autocast(*call.autocast, cache_enabled=False))
-        if compiled.may_exist():
-            uncompiled = compiled.Uncompiled()
+        if model_calls.may_exist():
+            uncompiled = model_calls.Uncompiled()
             uncompiled.begin()
             stack.callback(uncompiled.end)
         yield
@@ -259,7 +260,7 @@ class _Copies:
         self._made: dict[int, Any] = {}
 
     def stand_in(self, module: nn.Module) -> nn.Module:
-        module = compiled.unwrap(module)
+        module = model_calls.unwrap(module)
         if id(module) not in self._made:
             twin = self._made[id(module)] = object.__new__(type(module))
             self._limits.check()

@@ -24,23 +24,22 @@ from smdebug_lite.capture.flight.clock import MAX_ITEMS
 from smdebug_lite.capture.lifetime import despite_ctrl_c
 from smdebug_lite.capture.session import Session
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.profiler.marks import CALL, FORWARD, GAP, INFERENCE, OTHER, RECORDER
-from smdebug_lite.pytorch import compiled
+from smdebug_lite.profiler.thinning import CALL, FORWARD, GAP, INFERENCE, OTHER, RECORDER
+from smdebug_lite.pytorch import model_calls
 from smdebug_lite.pytorch.adapter import NO_TRAINING, TorchAdapter
-from smdebug_lite.pytorch.attach import contained
-from smdebug_lite.pytorch.device import is_capturing
-from smdebug_lite.pytorch.internals import in_reentrant_checkpoint
+from smdebug_lite.pytorch.autograd_events import UpdateWatch
 from smdebug_lite.pytorch.models import OUTPUT
-from smdebug_lite.pytorch.optimizers import UpdateWatch
-from smdebug_lite.pytorch.watching import kept
-from smdebug_lite.pytorch.watching.entries import Entries, Entry
-from smdebug_lite.pytorch.watching.evaluation import LossListener
+from smdebug_lite.pytorch.module_hooks import contained
+from smdebug_lite.pytorch.watching import call_buffer
+from smdebug_lite.pytorch.watching.call_buffer import KeptCall
 from smdebug_lite.pytorch.watching.gradient_events import GradientEvents
-from smdebug_lite.pytorch.watching.kept import KeptCall
+from smdebug_lite.pytorch.watching.job_context import LoaderTimer, LossListener
 from smdebug_lite.pytorch.watching.measuring import Measuring
 from smdebug_lite.pytorch.watching.model_access import TorchAccess
+from smdebug_lite.pytorch.watching.phase_modules import Entries, Entry
 from smdebug_lite.pytorch.watching.record import TorchStep
-from smdebug_lite.pytorch.watching.surroundings import LoaderTimer
+from smdebug_lite.torch_runtime.device import is_capturing
+from smdebug_lite.torch_runtime.internals import in_reentrant_checkpoint
 
 _TRAIN = ModeKeys.TRAIN
 _LOSS_PREFIX = f"loss{OUTPUT}"
@@ -79,7 +78,7 @@ class UpdateSteps(TorchAdapter):
         self._take_census()  # Its one search is bounded, and is a part of the start.
         with self.paying():
             # Within DDP's wrapper no collective is called, so a step can be run again there.
-            super().add_model(compiled.replica(module))
+            super().add_model(model_calls.replica(module))
 
     def can_afford_model(self) -> bool:
         """Whether to look for a further model. A script may make one for every few steps."""
@@ -137,7 +136,7 @@ class UpdateSteps(TorchAdapter):
         self._entries.add(model, label)
 
     def _adopt(self, wrapper: nn.Module, model: nn.Module) -> None:
-        self._entries.adopt(wrapper, compiled.replica(model))
+        self._entries.adopt(wrapper, model_calls.replica(model))
 
     def _on_model_change(self, parent: nn.Module, name: str, child: Any) -> None:
         super()._on_model_change(parent, name, child)
@@ -188,7 +187,7 @@ class UpdateSteps(TorchAdapter):
         if measuring.timer.device:
             step.events = [*step.events, *measuring.timer.take()]
         if step.calls and not (len(step.calls) == 1 and step.calls[0].is_light):
-            kept.shrink(step.calls, measuring.earlier_batch_room)
+            call_buffer.shrink(step.calls, measuring.earlier_batch_room)
 
     def save_loss(self, loss: Tensor) -> None:
         """As a tensor, if that is due."""
@@ -255,7 +254,7 @@ class UpdateSteps(TorchAdapter):
                 entry, args, kwargs, measuring.accelerators, measuring.earlier_batch_room
             )
             if step.calls or not call.is_light:
-                step.calls = kept.with_call(step.calls, call, measuring.batch_room)
+                step.calls = call_buffer.with_call(step.calls, call, measuring.batch_room)
             else:
                 step.calls = (call,)
             if self._selection and entry.label:

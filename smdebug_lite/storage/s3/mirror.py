@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 
 from smdebug_lite.exceptions import SMDebugRuntimeError
-from smdebug_lite.storage import layout, trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
 from smdebug_lite.storage.store import LocalStore
 
@@ -46,7 +46,7 @@ class Mirror:
         if time.monotonic() < self._due and not at_once:
             return
         remote = self._remote
-        sizes = {key: size for folder in trace_layout.FOLDERS for key, size in remote.walk(folder)}
+        sizes = {key: size for folder in layout.FOLDERS for key, size in remote.walk(folder)}
         changed = [key for key in sizes if remote.stamp(key) != self._stamps.get(key)]
         if (needed := sum(map(sizes.__getitem__, changed))) > shutil.disk_usage(
             self.folder

@@ -8,14 +8,12 @@ from itertools import islice
 
 from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import DamagedRecord, SMDebugRuntimeError
-from smdebug_lite.storage import incidents, layout, vitals
+from smdebug_lite.storage import layout, vitals
 from smdebug_lite.storage.index import StepIndex
 from smdebug_lite.storage.s3 import spool as spools
-from smdebug_lite.storage.s3.claim import Step, taken
-from smdebug_lite.storage.s3.hold import flush, start_uploader
+from smdebug_lite.storage.s3.destination import flush, start_uploader
 from smdebug_lite.storage.s3.store import S3Store
-from smdebug_lite.storage.s3.upload import Upload
-from smdebug_lite.storage.s3.withholding import public_index
+from smdebug_lite.storage.s3.upload import Step, Upload, public_index, taken
 from smdebug_lite.storage.store import LocalStore
 
 # Hears how many bytes have been sent, and of about how many.
@@ -24,7 +22,13 @@ OnProgress = Callable[[int, int], None]
 # The files in these folders can only grow.
 _NEVER_REWRITTEN = tuple(
     f"{folder}/"
-    for folder in (layout.INDEX, layout.SERIES, layout.TENSORBOARD, vitals.FOLDER, incidents.FOLDER)
+    for folder in (
+        layout.INDEX,
+        layout.SERIES,
+        layout.TENSORBOARD,
+        vitals.FOLDER,
+        vitals.INCIDENTS_FOLDER,
+    )
 )
 _HEAD_BYTES = 64
 

@@ -1,4 +1,7 @@
-"""Bringing a prefix in S3 up to date with a local run, which may be growing.
+"""Bringing a prefix in S3 up to date with a local run, once it is sure to be ours.
+
+Every other record keeps its place, so the whole step can take this one's place later, also under a
+reader that has the shorter index.
 
 A pass sends things in the order in which a reader needs them: the claim, collections and series,
 each step's data and then its index, the rest, and last the files that say how far the job has come.
@@ -8,24 +11,37 @@ Those last are read first, so that they never promise what the pass has not seen
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import BinaryIO
+
+from google_crc32c import extend
 
 from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import DamagedRecord
-from smdebug_lite.storage import layout
-from smdebug_lite.storage.attempts import Attempt, read_attempt
-from smdebug_lite.storage.incidents import FOLDER as INCIDENTS
+from smdebug_lite.storage import layout, tfrecord
+from smdebug_lite.storage.attempts import Attempt, attempt_names, read_attempt
 from smdebug_lite.storage.index import StepIndex
-from smdebug_lite.storage.s3.claim import MARKERS, Claim, Step
-from smdebug_lite.storage.s3.store import PART_BYTES, S3Store
-from smdebug_lite.storage.s3.withholding import copy_public, public_index
+from smdebug_lite.storage.layout import FRAMEWORK
+from smdebug_lite.storage.s3.store import PART_BYTES, Refused, S3Store
 from smdebug_lite.storage.store import LocalStore
-from smdebug_lite.storage.trace_layout import FRAMEWORK
+from smdebug_lite.storage.vitals import INCIDENTS_FOLDER
+
+# The profiler's end markers, and the run's.
+MARKERS = [*(f"{top}/{layout.END_MARKER}" for top in layout.FOLDERS), layout.END_MARKER]
+
+_WAY_OUT = "Send this one elsewhere: `smdebug-lite sync FOLDER s3://bucket/new`."
+
+Step = tuple[int, str]
+
+_COPY_BYTES = 1 << 20
+_PADDING_TAG = b"\xf2\x07"  # Field 126, bytes: unknown to every reader of events.
+_LENGTH_BYTES = 5
 
 # S3 cannot append, so a file that grows is sent whole again: this seldom, and at this rate at most.
 RESEND_SECONDS = 30.0
@@ -39,6 +55,128 @@ _STEP_FILE = re.compile(r"(?:^|/)\d{12}_worker_[^/]*\.tfevents")
 
 # A file's size and its time of change, in nanoseconds. A time of 0 marks a copy from S3.
 Version = tuple[int, int]
+
+
+class Claim:
+    """One host's attempts in a run in S3. Each method takes them all, by their keys."""
+
+    def __init__(self, remote: S3Store) -> None:
+        self.made: set[str] = set()
+        self._remote = remote
+
+    def make(self, own: dict[str, Attempt]) -> None:
+        """Take the names of these attempts, or raise if another job has them."""
+        remote = self._remote
+        for key in sorted(own.keys() - self.made):
+            ours, theirs = own[key], read_attempt(remote, key)
+            if theirs is None:
+                if not any(own[k].number == ours.number for k in self.made & own.keys()):
+                    self._require_same_job(ours)
+                with contextlib.suppress(FileExistsError):
+                    remote.create(key, dataclasses.replace(ours, end_us=None).encode())
+                theirs = read_attempt(remote, key)
+            if not theirs or (theirs.start_us, theirs.pid) != (ours.start_us, ours.pid):
+                raise taken(remote.root)
+            if theirs.end_us is None:
+                self._remove_end()
+            self.made.add(key)
+
+    def require_not_overtaken(self, own: dict[str, Attempt], unsent: list[Step]) -> None:
+        """Raise if another host has resumed the run without these steps, and used their numbers."""
+        workers = {worker for _, worker in unsent}
+        for number, worker in attempt_names(self._remote) if unsent else ():
+            if worker not in workers or (key := layout.attempt_file(number, worker)) in own:
+                continue
+            same = [attempt for attempt in own.values() if attempt.worker == worker]
+            if all(attempt.number > number for attempt in same):
+                continue
+            if theirs := read_attempt(self._remote, key):
+                ends = [attempt.first_step for attempt in same if attempt.number > number]
+                earlier = (s for s, w in unsent if w == worker and all(s < end for end in ends))
+                if max(earlier, default=-1) >= theirs.first_step:
+                    raise Refused(
+                        f"{self._remote.root} was resumed at step {theirs.first_step} by another "
+                        f"job, whose steps are never overwritten. {_WAY_OUT}"
+                    )
+
+    def end(self, own: dict[str, Attempt]) -> None:
+        """No process here records any more. The last host for which that holds ends the run."""
+        remote, names = self._remote, attempt_names(self._remote)
+        latest = max((number for number, _ in names), default=0)
+        keys = {layout.attempt_file(*name) for name in names if name[0] == latest} - own.keys()
+        others = remote.each(lambda key: read_attempt(remote, key), sorted(keys))
+        if all(attempt and attempt.end_us is not None for attempt in others):
+            remote.put(layout.END_MARKER, b"")
+
+    def _require_same_job(self, ours: Attempt) -> None:
+        """A name may be free only because the other job has fewer workers, or is smdebug's."""
+        # Asked first: a peer sends its collections after its attempt.
+        unknown_run = not ours.first_step and self._remote.exists(layout.COLLECTIONS)
+        names = attempt_names(self._remote)
+        peers = [name for name in names if name[0] == ours.number]
+        peer = read_attempt(self._remote, layout.attempt_file(*peers[0])) if peers else None
+        if (unknown_run and not names) or (peer and peer.world_size != ours.world_size):
+            raise taken(self._remote.root)
+
+    def _remove_end(self) -> None:
+        for key in filter(self._remote.exists, MARKERS):
+            try:
+                self._remote.remove(key)
+            except Refused as error:
+                raise Refused(f"{error} Resuming a run takes s3:DeleteObject too.") from None
+
+
+def taken(address: str) -> Refused:
+    """The error for an address that holds another job's run."""
+    return Refused(f"{address} holds another run, which is never overwritten. {_WAY_OUT}")
+
+
+def public_index(index: StepIndex) -> StepIndex:
+    """The index with no word of the private tensors."""
+    private = set(index.private)
+    kept = {
+        name: {
+            tensor: entry for tensor, entry in getattr(index, name).items() if tensor not in private
+        }
+        for name in ("records", "pieces", "shapes", "shards")
+    }
+    return dataclasses.replace(index, **kept)  # type: ignore[arg-type]
+
+
+def copy_public(source: BinaryIO, target: BinaryIO, public: StepIndex) -> None:
+    """Copy an event file, with padding in place of each record that `public` does not list."""
+    extents = [*public.records.values(), *(e for _, own in public.pieces.values() for e in own)]
+    listed, position = {start for start, _ in extents}, 0
+    end = os.fstat(source.fileno()).st_size
+    while head := source.read(tfrecord.HEADER_BYTES):
+        length = tfrecord.payload_length(head) if len(head) == tfrecord.HEADER_BYTES else end
+        if position + len(head) + length + tfrecord.FOOTER_BYTES > end:
+            raise DamagedRecord("its event file is cut off")
+        target.write(head)
+        if position in listed:
+            for size in _turns(length + tfrecord.FOOTER_BYTES):
+                target.write(source.read(size))
+        else:
+            _pad(target, length)
+        position = source.seek(position + len(head) + length + tfrecord.FOOTER_BYTES)
+
+
+def _pad(target: BinaryIO, length: int) -> None:
+    """A sealed payload of this length that holds only zeros, and its footer."""
+    zeros = length - len(_PADDING_TAG) - _LENGTH_BYTES - tfrecord.SEAL_BYTES
+    # A varint of a fixed width, so that any length can be met.
+    digits = [zeros >> 7 * place & 0x7F | 0x80 for place in range(_LENGTH_BYTES)]
+    head = _PADDING_TAG + bytes([*digits[:-1], digits[-1] & 0x7F])
+    crc = extend(0, head)
+    target.write(head)
+    for part in map(bytes, _turns(zeros)):
+        crc = extend(crc, part)
+        target.write(part)
+    target.write(tfrecord.SEAL_TAG + tfrecord.seal(extend(crc, tfrecord.SEAL_TAG)))
+
+
+def _turns(length: int) -> list[int]:
+    return [min(_COPY_BYTES, length - start) for start in range(0, length, _COPY_BYTES)]
 
 
 class Upload:
@@ -71,7 +209,7 @@ class Upload:
             self.claim.require_not_overtaken(own, steps)
         self.claim.make(own)
         everything |= over or any(a.end_us and closing.get(key) for key, a in own.items())
-        alarm = any(key.startswith(INCIDENTS) and key not in self.sent for key in rest)
+        alarm = any(key.startswith(INCIDENTS_FOLDER) and key not in self.sent for key in rest)
         self._send_files(needed, everything or bool(steps))
         self._send_steps(steps)
         self._send_files(rest, everything or alarm)

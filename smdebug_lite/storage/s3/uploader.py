@@ -1,4 +1,4 @@
-"""The process that uploads a spool: one on each host, however many workers write there.
+"""The process that uploads a spool and relays requests to stop: one on each host.
 
 It is a process because boto3's work would hold the job's GIL, and so that it outlives a job that is
 killed. It ends once the spool has no holder and all is sent, or S3 has not taken anything for
@@ -15,13 +15,13 @@ import sys
 import threading
 import time
 
-from smdebug_lite.storage import layout, trace_layout
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.s3 import spool as spools
-from smdebug_lite.storage.s3.claim import MARKERS, Step
-from smdebug_lite.storage.s3.client import Refused, Unreachable
-from smdebug_lite.storage.s3.relay import Relay
-from smdebug_lite.storage.s3.store import S3Store
-from smdebug_lite.storage.s3.upload import Upload
+from smdebug_lite.storage.s3.seeding import is_own, put_copy
+from smdebug_lite.storage.s3.store import Refused, S3Store, Unreachable
+from smdebug_lite.storage.s3.upload import MARKERS, Step, Upload
+from smdebug_lite.storage.stop_request import OFFERS, REQUEST
+from smdebug_lite.storage.store import LocalStore
 
 PASS_SECONDS = 2.0
 LINGER_SECONDS = 600.0
@@ -29,7 +29,33 @@ _LONGEST_PAUSE_SECONDS = 10.0
 _NICENESS = 10
 _KEEP_STEPS_SECONDS = 60.0
 _KEEP_PROFILES_SECONDS = 3600.0
-_PROFILES = (f"{trace_layout.FRAMEWORK}/", f"{trace_layout.SYSTEM}/")
+_PROFILES = (f"{layout.FRAMEWORK}/", f"{layout.SYSTEM}/")
+
+
+class Relay:
+    """Apart from the upload, since workers that wait for each other cannot wait for a backlog."""
+
+    def __init__(self, local: LocalStore, remote: S3Store) -> None:
+        self._local, self._remote = local, remote
+        self._request = b""  # As it was last seen in S3.
+        self._offers: set[str] = set()  # Those that S3 is known to have.
+
+    def exchange(self) -> None:
+        """Send what is new on this host, and fetch what is new from anywhere else."""
+        local, remote = self._local, self._remote
+        if is_own(local, REQUEST):
+            remote.put(REQUEST, local.read(REQUEST))
+            self._request = b""
+        with contextlib.suppress(FileNotFoundError):
+            if (request := remote.read(REQUEST)) != self._request:
+                put_copy(local, REQUEST, request)
+                self._request = request
+        if offers := {name for name in local.names(OFFERS) if not name.endswith(layout.GROWING)}:
+            for name in offers - self._offers:
+                remote.put(f"{OFFERS}/{name}", b"")
+            self._offers = remote.names(OFFERS)
+            for name in self._offers - offers:
+                put_copy(local, f"{OFFERS}/{name}", b"")
 
 
 class Uploader:
@@ -134,7 +160,7 @@ class Uploader:
         for key in [key for key in sent if key.startswith(_PROFILES) and key not in MARKERS]:
             (_, changed_ns), when = sent[key]
             # Samples are appended to their file. The rest appears whole.
-            whole = key.startswith(trace_layout.FRAMEWORK)
+            whole = key.startswith(layout.FRAMEWORK)
             due = (crowded and whole) or now > when + _KEEP_PROFILES_SECONDS
             if due and run.exists(key) and run.modified_us(key) == changed_ns // 1000:
                 run.remove(key)

@@ -2,17 +2,65 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from smdebug_lite.core.faults import Faults
-from smdebug_lite.tensorflow import optimizers, values
+from smdebug_lite.tensorflow import names, updates, values
 from smdebug_lite.tensorflow.functions import StepFunctions, Tap
 from smdebug_lite.tensorflow.graph_functions import TensorFlowStepFunctions, for_model
-from smdebug_lite.tensorflow.watching.inside import Inside
-from smdebug_lite.tensorflow.watching.outside import Outside
+from smdebug_lite.tensorflow.watching.graph_vitals import Inside
+from smdebug_lite.tensorflow.watching.readings import Reading
+
+
+class Outside:
+    """For one model's training or evaluation."""
+
+    def __init__(self, functions: StepFunctions, found: list[Any]) -> None:
+        self._model, self._optimizers = functions.model, found
+        self._can_be_exact = not functions.replicated and functions.is_stock
+        self._scalers = [o for o in self._optimizers if names.inner(o) is not o]
+        self._reading = Reading()
+        self._scales: list[float] = []
+        self._totals: tuple[float, float] | None = None
+
+    def before(self, exact: bool) -> bool:
+        """Call before the step. True if it is to go through `run`, which needs it `exact`."""
+        rates = [_number(names.learning_rate(o)) for o in self._optimizers]
+        reading = self._reading = Reading()
+        reading.learning_rate, reading.scaled = max(rates, default=math.nan), bool(self._scalers)
+        self._scales = self._read_scales()
+        exact = exact and self._can_be_exact
+        self._totals = None if exact else updates.totals(self._model)
+        return exact
+
+    def run(self, step: Callable[[], Any], faults: Faults) -> Any:
+        """Run the step, with the running total of the loss set aside."""
+        logs, loss = updates.run(self._model, step, faults)
+        self._reading.set_loss(None if loss is None else float(loss))
+        return logs
+
+    def take(self) -> Reading:
+        """Call after the step. Of a call with several, the loss is their mean."""
+        reading = self._reading
+        if self._totals is not None:
+            reading.set_loss(updates.since(self._model, self._totals))
+        scales = zip(self._read_scales(), self._scales, strict=True)
+        reading.skipped = any(after < before for after, before in scales)
+        return reading
+
+    def _read_scales(self) -> list[float]:
+        return [
+            _number(o.scale_loss(1.0) if hasattr(o, "scale_loss") else o.loss_scale)
+            for o in self._scalers
+        ]
+
+
+def _number(value: Any) -> float:
+    return float(values.as_numpy(value))
 
 
 class _ReportingFunctions(TensorFlowStepFunctions):
@@ -44,7 +92,7 @@ class WatchedStep:
         self.step = getattr(model, f"{verb}_step")
         self.find_optimizers: Callable[[], list[Any]] = list
         if self.trains:
-            self.find_optimizers = lambda: optimizers.find(model, wrapped)
+            self.find_optimizers = lambda: names.find(model, wrapped)
         self.inside: Inside | None = None
         self.outside: Outside | None = None
         self.probes: Any = None  # Those of the sampled steps, which live and die with this.
@@ -77,7 +125,7 @@ class WatchedStep:
         except Exception:  # If the job is to blame, its own function now fails in its own words.
             return self._stay_outside(None)
         # Seeded `tf.random` operations count their calls per function, and Keras' may have run.
-        trained = (values.as_numpy(o.iterations) for o in optimizers.find(self.model, ()))
+        trained = (values.as_numpy(o.iterations) for o in names.find(self.model, ()))
         if self.inside.draws and (not self.trains or any(trained)):
             self._stay_outside(None)
 

@@ -12,10 +12,9 @@ from typing import Any
 
 from smdebug_lite.capture.session import Session
 from smdebug_lite.core.records import StepId
-from smdebug_lite.profiler.marks import DATA, GAP, INFERENCE, OTHER, WHOLE_STEP
-from smdebug_lite.tensorflow.executions import Piece
+from smdebug_lite.profiler.thinning import DATA, GAP, INFERENCE, OTHER, WHOLE_STEP
 from smdebug_lite.tensorflow.fit import FitLoop
-from smdebug_lite.tensorflow.functions import StepFunctions
+from smdebug_lite.tensorflow.functions import Piece, StepFunctions
 from smdebug_lite.tensorflow.watching import attaching
 from smdebug_lite.tensorflow.watching.measuring import Measuring
 from smdebug_lite.tensorflow.watching.stepping import WatchedStep

@@ -1,0 +1,188 @@
+"""Putting callbacks on a user's modules so that they neither fail the job nor travel with it.
+
+TorchScript would compile them, and `make_graphed_callables` refuses a module that has any.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.utils.hooks import RemovableHandle
+
+from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.patches import SharedPatches, Target
+from smdebug_lite.torch_runtime.internals import backward_id, is_jit_tracing
+
+_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+# A scripted module's own methods refuse hooks, which yet run whenever Python calls it.
+_register_before = nn.Module.register_forward_pre_hook
+_register_after = nn.Module.register_forward_hook
+
+_GRAPHED = "make_graphed_callables"
+_faults = Faults()
+
+
+def contained(callback: Callable[..., Any], faults: Faults) -> Callable[..., Any]:
+    """Wrap a callback so that its failure becomes a fault, and torch.compile sees nothing in it."""
+
+    def wrapper(*args: Any) -> Any:
+        if is_compiling():
+            return None
+        try:
+            return callback(*args)
+        except Exception as error:
+            faults.absorb(error)
+            return None
+
+    return wrapper
+
+
+def guard_forward(
+    module: nn.Module, callback: Callable[..., None], arity: int, faults: Faults
+) -> Any:
+    """A module hook that calls `callback` with its other arguments, on real forward passes only."""
+    original = weakref.ref(module)
+
+    def wrapper(called: nn.Module, *args: Any) -> None:
+        if is_compiling():
+            return
+        # Not the job's own forward pass: a replica that shares the module's hook tables, a
+        # checkpointed part that is run again during backward, or an export.
+        if called is not original() or backward_id() != -1 or is_jit_tracing():
+            return
+        if len(args) != arity:  # Removed during this very call: torch then leaves out the kwargs.
+            return
+        try:
+            callback(*args)
+        except Exception as error:
+            faults.absorb(error)
+        if faults.strict:
+            faults.raise_if_strict()
+
+    return wrapper
+
+
+class _WithoutOurs:
+    """Stands in for a hook table's `__reduce_ex__`, which pickle and deepcopy look up on it.
+
+    The copy of a hooked model thus holds no trace of this package.
+    """
+
+    def __init__(self, table: OrderedDict[int, Any]) -> None:
+        self._table = weakref.ref(table)
+        self.ours: set[int] = set()
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        items = [item for item in (self._table() or {}).items() if item[0] not in self.ours]
+        return OrderedDict, (), None, None, iter(items)
+
+
+class Lifted:
+    """Takes our hooks off these modules, until `put_back`."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._tables: list[tuple[OrderedDict[int, Any], _WithoutOurs, dict[int, Any]]] = []
+        for table in (vars(module).get(name) for module in modules for name in _TABLES):
+            if table and (without := vars(table).get("__reduce_ex__")):
+                self._tables.append((table, without, dict(table)))
+                for key in without.ours:
+                    table.pop(key, None)
+
+    def put_back(self) -> None:
+        """Each returns to its place, unless it has been removed meanwhile."""
+        while self._tables:
+            table, without, before = self._tables.pop()
+            table.update({key: hook for key, hook in before.items() if key in without.ours})
+            for key in filter(table.__contains__, reversed(before)):
+                table.move_to_end(key, last=False)
+
+
+class Attachments:
+    """Hooks on modules that are removed together. They keep no module alive."""
+
+    def __init__(self, faults: Faults) -> None:
+        self._faults = faults
+        self._handles: list[tuple[RemovableHandle, list[_WithoutOurs]]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._handles)
+
+    def before(self, module: nn.Module, callback: Callable[[Any, Any], None]) -> None:
+        """Call `callback(args, kwargs)` before each forward pass."""
+        hook = guard_forward(module, callback, 2, self._faults)
+        self._hide(module, _register_before(module, hook, with_kwargs=True))
+
+    def after(
+        self, module: nn.Module, callback: Callable[[Any, Any, Any], None], **options: bool
+    ) -> None:
+        """Call `callback(args, kwargs, output)` after each. `options` are torch's own."""
+        hook = guard_forward(module, callback, 3, self._faults)
+        self._hide(module, _register_after(module, hook, with_kwargs=True, **options))
+
+    def remove(self) -> None:
+        """Leave the modules as they were."""
+        while self._handles:
+            handle, filters = self._handles.pop()
+            handle.remove()
+            for without in filters:
+                without.ours.discard(handle.id)
+                if not without.ours and (table := without._table()) is not None:
+                    vars(table).pop("__reduce_ex__", None)
+
+    def _hide(self, module: nn.Module, handle: RemovableHandle) -> None:
+        filters = []
+        for name in _TABLES:
+            table = getattr(module, name)
+            if handle.id in table:
+                without = vars(table).setdefault("__reduce_ex__", _WithoutOurs(table))
+                without.ours.add(handle.id)
+                filters.append(without)
+        self._handles.append((handle, filters))
+
+
+def _without_our_hooks(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def unhooked(*args: Any, **kwargs: Any) -> Any:
+        lifted = _faults.attempt(_lift, [*args, *kwargs.values()])
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if lifted:
+                _faults.attempt(lifted.put_back)
+
+    return unhooked
+
+
+def _lift(arguments: list[Any]) -> Lifted:
+    given = (each for one in arguments for each in (one if type(one) is tuple else [one]))
+    models = [model for model in given if isinstance(model, nn.Module)]
+    return Lifted(module for model in models for module in model.modules())
+
+
+def _targets() -> list[Target]:
+    """The script may have imported the function by name, so it is wrapped wherever it is."""
+    function = getattr(torch.cuda.graphs, _GRAPHED)
+    loaded = (module for module in list(sys.modules.values()) if type(module) is ModuleType)
+    homes = [module for module in loaded if vars(module).get(_GRAPHED) is function]
+    return [
+        (torch.jit._recursive, "create_script_module", _without_our_hooks),
+        *((home, _GRAPHED, _without_our_hooks) for home in homes),
+    ]
+
+
+PATCHES = SharedPatches(_targets)
