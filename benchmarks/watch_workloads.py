@@ -139,10 +139,14 @@ def run(steps: int) -> Timing:
     return timed(work)
 
 
-def memory(steps: int, samples: int) -> list[int]:
-    """Resident memory in MiB at even points of a run."""
-    process = psutil.Process()
-    return [run(steps // samples) and process.memory_info().rss >> 20 for _ in range(samples)]
+def memory(steps: int, samples: int) -> list[list[int]]:
+    """Resident MiB of the job, and of the process that follows it, at even points of a run."""
+    job, sizes = psutil.Process(), []
+    for _ in range(samples):
+        run(steps // samples)
+        following = sum(child.memory_info().rss for child in job.children())
+        sizes.append([job.memory_info().rss >> 20, following >> 20])
+    return sizes
 
 
 def finish(first_step: int) -> dict[str, float]:

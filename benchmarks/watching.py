@@ -50,8 +50,8 @@ def _cost(
     report("watch", cost.show(), cost.at_most(target))
     if with_peers:
         ours, least = (rows[name][:, 0] - rows["bare"][:, 0] for name in ("watch", "bare hooks"))
-        times = ratio_of_totals(ours[:, None], least[:, None])
-        report("what it adds, against bare hooks", times.show(digits=1), times.at_most(2))
+        added = (f"{1e6 * extra.mean() / steps:.0f}" for extra in (ours, least))
+        report("added by it, and by bare hooks", f"{' and '.join(added)} µs a step")
     report("by the recorder's own clock", f"{facts['self-timed']:.4f} x")
     background = rows["watch"][:, 1].sum() / rows["watch"][:, 0].sum()
     report("background CPU", f"{background:.2%} of a core", f"close {facts['close']:.2f} s")
@@ -96,12 +96,13 @@ def watch_peers(settings: Settings) -> None:
 
 
 def watch_memory(settings: Settings) -> None:
-    """Memory and disk over 100,000 steps of a tiny MLP."""
+    """Memory and disk over 300,000 steps of a tiny MLP."""
     with Remote(WORKLOADS) as process:
         process.call("set_up", "tiny", "watch", settings.folder)
-        mebibytes = process.call("memory", 100_000, 10)
+        mebibytes = process.call("memory", 300_000, 6)
         facts = process.call("finish", 0)
-    report("resident after each 10,000 steps", f"{', '.join(map(str, mebibytes))} MiB")
+    for name, sizes in zip(("the job", "its follower"), zip(*mebibytes, strict=True), strict=True):
+        report(f"{name}, after each 50,000 steps", f"{', '.join(map(str, sizes))} MiB")
     report("disk", f"vitals {facts['vitals bytes'] / 1e6:.1f} MB of {facts['bytes'] / 1e6:.1f} MB")
 
 

@@ -63,7 +63,6 @@ class Follower:
             return Report(final=True, error=f"{type(error).__name__}: {error}")
 
     def _look(self, tell: Callable[[Report], None]) -> None:
-        self._source.is_followed = True
         self._engine.advance()
         findings = [finding for detector in self._all for finding in detector.findings()]
         tell(self._report(findings, final=False))

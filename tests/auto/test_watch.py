@@ -322,4 +322,4 @@ def test_a_quiet_step_makes_no_more_calls_than_it_does_today():
         train(model, 20, optimizer=optimizer, after_step=lambda step: calls.append(0))
     finally:
         sys.setprofile(None)
-    assert 0 < min(calls[1:-1]) <= 140
+    assert 0 < min(calls[1:-1]) <= 28

@@ -117,3 +117,23 @@ def test_a_collection_that_is_not_switched_on_is_pointed_out(tmp_path, warned):
     hook.run(2, x=1, loss=1)
     assert hook.finish().tensor_names() == ["loss"]
     assert len(warned) == 1 and "'mine'" in warned[0] and "include_collections" in warned[0]
+
+
+EDITS = {
+    "the hook's schedule": lambda hook: setattr(hook, "save_config", EVERY_STEP),
+    "a collection's": lambda hook: setattr(
+        hook.get_collection("losses"), "save_config", EVERY_STEP
+    ),
+    "one in place": lambda hook: setattr(
+        hook.save_config.get_save_config(modes.GLOBAL), "save_interval", 1
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_among_quiet_steps_counts_from_the_next_step(tmp_path, edit):
+    hook = ToyHook(tmp_path, save_config=SaveConfig(save_interval=1000))
+    hook.run(20, loss=1)
+    edit(hook)
+    hook.run(2, loss=1)
+    assert hook.finish().tensor("loss").steps() == [0, 20, 21]

@@ -166,3 +166,16 @@ def test_wrong_types():
         SaveConfig({modes.TRAIN: 100})
     with pytest.raises(SMDebugTypeError, match="must be a SaveConfig"):
         SaveConfig.parse(100)
+
+
+@given(
+    st.integers(1, 30),
+    st.lists(st.integers(0, 90), max_size=4),
+    st.integers(0, 40),
+    st.none() | st.integers(41, 90),
+    st.integers(0, 100),
+)
+def test_no_saved_step_is_passed_over_as_quiet(interval, listed, start, end, step):
+    config = SaveConfigMode(interval, start, end, listed or None)
+    later = [each for each in saved(config, 200) if each >= step]
+    assert config.first_step_from(step) == min(later, default=float("inf"))

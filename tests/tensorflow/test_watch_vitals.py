@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import os
 import pickle
+import sys
 import time
 import weakref
 
@@ -248,3 +250,21 @@ def test_a_tape_loop_is_told_what_to_do(tmp_path, warned):
     with watch(model, tmp_path):
         list(by_tape(model))
     assert any("No training step" in m and "train_step" in m for m in warned)
+
+
+def test_a_quiet_step_makes_no_more_calls_than_it_does_today(tmp_path):
+    def count(frame, event, argument):
+        calls[-1] += event == "call" and frame.f_code.co_filename.startswith(package)
+
+    calls, package, model = [0], os.path.dirname(smdebug_lite.__file__), toys.compiled()
+    each_step = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_, **logs: calls.append(0)
+    )
+    with smdebug_lite.watch(model, tmp_path, overhead_budget=0):
+        toys.fit(model, None, toys.data(4400))
+        sys.setprofile(count)
+        try:
+            toys.fit(model, each_step, epochs=4)
+        finally:
+            sys.setprofile(None)
+    assert 0 < min(calls[1:-1]) <= 53

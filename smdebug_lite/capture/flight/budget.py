@@ -22,6 +22,8 @@ _ROUTINE_PART = 0.45
 # and takes up to this part of what is left. The run's first steps count as one doubling.
 _EARLY_RUNS = {GRADIENTS: 256, PARAMETERS: 16, ACTIVATIONS: 16}
 _EARLY_PART, _FIRST_STEPS = 0.15, 16
+# By then a run has samples enough for any diagnosis, and the share alone pays.
+_EARLY_STEPS = 1024
 # So short a probe need not be saved up for: its spacing keeps it within the share.
 _SMALL_SECONDS = 0.01
 
@@ -131,7 +133,7 @@ class Budget:
             if probe.seconds is None:
                 continue
             spacing = probe.seconds / max(left * part, 1e-12)
-            if spare > 0:
+            if spare > 0 and self._steps < _EARLY_STEPS:
                 paid = max(self._steps, _FIRST_STEPS) * probe.seconds / (_EARLY_PART * spare)
                 spacing = min(spacing, max(paid, self._steps / _EARLY_RUNS[name] / 2))
             least = 1 if name == GRADIENTS else self._least_spacing

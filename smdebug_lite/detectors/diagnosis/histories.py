@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -72,7 +73,8 @@ class History:
         incidents: list[Incident],
         columns: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.workers, self.worker, self.incidents = workers, worker, incidents
+        self.workers: Workers = weakref.proxy(workers)  # A circle would keep every look's tables.
+        self.worker, self.incidents = worker, incidents
         self.ended = workers.ended
         self.attempt = next(reversed(workers.attempts.get(worker, [])), None)
         self._tables: dict[str, Vitals] = {}
