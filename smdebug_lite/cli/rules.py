@@ -31,6 +31,8 @@ def rules(names: tuple[str, ...], as_json: bool) -> None:
         output.echo_paragraph(entry["summary"], indent=2)
         settings = {f"{p['name']}={_text(p['default'])}": p["about"] for p in entry["parameters"]}
         if names:
+            for paragraph in entry.get("details", ()):
+                output.echo_paragraph(paragraph, indent=2)
             width = max(map(len, settings), default=0)
             for setting, about in settings.items():
                 click.echo(f"  {setting:{width}}  {about}")
@@ -49,6 +51,7 @@ def _entry(name: str) -> dict[str, Any]:
         "name": name,
         "kind": "diagnosis" if name in RULE_NAMES else kind,
         "summary": rule.summary(),
+        "details": [" ".join(part.split()) for part in (rule.__doc__ or "").split("\n\n")[1:]],
         "parameters": [
             {"name": key, "default": parameter.default, "about": parameter.about}
             for key, parameter in rule.parameters().items()

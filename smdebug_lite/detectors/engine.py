@@ -2,6 +2,10 @@
 
 A tensor is read once per step, when the first rule asks for its value, and is let go unless a rule
 keeps it. A rule that raises ends with the status Error, and the others go on.
+
+A tensor is read once per step, and one earlier step is kept for the rules that compare. Most values
+are cleared by a quick sum or by their first elements; any that come near a threshold are computed
+again in double precision.
 """
 
 from __future__ import annotations

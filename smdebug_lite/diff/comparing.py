@@ -1,4 +1,10 @@
-"""`diff`: open two runs, walk through them, and put the answer together."""
+"""`diff`: open two runs, walk through them, and put the answer together.
+
+It holds one pair of tensors at a time, and stops reading at the first difference. Beyond that it
+looks only at the same step's learning rate, one updated Keras matrix, a differing weight's last
+gradient, and up to 20 tensors whose sizes differ, for their shapes. The index, the scalars and the
+vitals are read whole.
+"""
 
 from __future__ import annotations
 

@@ -5,6 +5,15 @@ the timeline. A mark with no name goes on with a phase that something has interr
 
 Each doubling of the job's length adds about as many bytes as the one before. Which steps are kept
 goes by their numbers alone, so that all ranks keep the same ones.
+
+Past the first 1,024 steps of a mode, 512 are kept in each doubling, in runs of 8, the same on every
+rank. So are a process's first 32 and last 32, and outliers, each with the step before: those have a
+`stands_for` of 0. An outlier takes 3 times the usual, and 5 ms more. Between two runs of 8 the
+first 4 are kept, and then any that is twice the longest.
+
+Past the first 600 samples, 300 are kept in each doubling, as means of 2, 4, 8 and so on; and, once
+in each mean's time, one in which CPU, GPU, memory or I/O wait jumps by 40 points. A file stays open
+until the job is twice as old, and at least a minute.
 """
 
 from __future__ import annotations

@@ -1,4 +1,11 @@
-"""Fewer values for a page, chosen so that no spike and no NaN is lost."""
+"""Fewer values for a page, chosen so that no spike and no NaN is lost.
+
+A curve is cut to about 4,000 points: the highest and lowest value of each stretch, its first NaN
+and infinity, and every step within 150 of a finding. A heat map is cut to about 100,000 cells, each
+with its largest value, and shows 120 rows until it is filtered. Distributions are of 1,000 tensors,
+at about 48 steps and where a norm jumps tenfold; their minimum and maximum are exact, and their
+quantiles are of about 2,048 values. Phases are the means of 200 stretches.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Set-ups for the pages about Keras and TensorFlow. Each is named after its page."""
+"""Set-ups for the pages about Keras and TensorFlow. `watched_fit` is a part of watch's."""
 
 import shutil
 
@@ -43,7 +43,7 @@ def tensorflow(page):
     assert trial.tensor_names(collection="gradients")
 
 
-def watch_keras(page):
+def watched_fit(page):
     class Log(keras.layers.Layer):
         def call(self, x):
             return keras.ops.log(x)

@@ -16,7 +16,7 @@ from torch import nn
 import smdebug_lite
 import smdebug_lite.pytorch as smd
 from smdebug_lite.trials import create_trial
-from tests.docs import jobs
+from tests.docs import jobs, keras_pages
 from tests.scripts import ROOT
 from tests.trainers import classifier, language
 
@@ -80,12 +80,13 @@ def saved_steps(schedule, count, mode=smd.modes.TRAIN):
 
 def watch(page):
     job = jobs.Job()
-    page.python("watch(model)", **job.names())
+    page.python("a list of PyTorch models", **job.names())
     with smd.get_hook() as hook:
         job.train(3)
     page.names.update(create_trial=create_trial, hook=hook)
     page.python("trial.vitals()")
     assert page["trial"].vitals().to_dataframe()["loss"].tolist() == job.losses
+    keras_pages.watched_fit(page)
 
 
 def run(page):

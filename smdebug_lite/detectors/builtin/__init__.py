@@ -1,4 +1,4 @@
-"""SageMaker Debugger's built-in rules. docs/rules.md says how each open point is decided."""
+"""SageMaker Debugger's built-in rules. Each docstring says how it decides what AWS left open."""
 
 from collections.abc import Mapping
 from typing import Any

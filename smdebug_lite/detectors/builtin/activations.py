@@ -101,7 +101,13 @@ class _UnitRule(TensorRule):
 
 
 class DeadRelu(_UnitRule):
-    """Over `threshold_layer` percent of a ReLU layer's units are almost never active."""
+    """Over `threshold_layer` percent of a ReLU layer's units are almost never active.
+
+    Activity is counted over the fewest latest saved steps that show each unit 32 inputs. Units lie
+    along the last axis, or axis 1 in a PyTorch tensor of four or more axes: a convolution has one
+    per channel. `unit_axis` overrides that, as `Conv1d` needs. A name with `sigmoid` gets that
+    function's bounds, any other those of tanh.
+    """
 
     tensor_regex: list[str] = patterns(".*relu_output", "Patterns of the ReLUs' outputs.")
 
@@ -131,7 +137,13 @@ class DeadRelu(_UnitRule):
 
 
 class SaturatedActivation(_UnitRule):
-    """Over `threshold_layer` percent of a tanh or sigmoid layer's units are saturated."""
+    """Over `threshold_layer` percent of a tanh or sigmoid layer's units are saturated.
+
+    Activity is counted over the fewest latest saved steps that show each unit 32 inputs. Units lie
+    along the last axis, or axis 1 in a PyTorch tensor of four or more axes: a convolution has one
+    per channel. `unit_axis` overrides that, as `Conv1d` needs. A name with `sigmoid` gets that
+    function's bounds, any other those of tanh.
+    """
 
     collection_names: list[str] | None = names(None, "Further collections of inputs to inspect.")
     tensor_regex: list[str] = patterns(
@@ -182,7 +194,11 @@ class SaturatedActivation(_UnitRule):
 
 
 class PoorWeightInitialization(TensorRule):
-    """In the first `steps` steps, layers differ in scale, gradients are flat or the loss sticks."""
+    """In the first `steps` steps, layers differ in scale, gradients are flat or the loss sticks.
+
+    The variances are those of activation inputs. The spread is taken of gradients with two or more
+    axes and 20 or more values. `patience` counts saved steps.
+    """
 
     activation_inputs_regex: list[str] = patterns(".*relu_input", "Patterns of activation inputs.")
     threshold: float = number(10.0, "The largest ratio of two layers' variances that passes.")

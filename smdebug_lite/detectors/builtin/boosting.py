@@ -67,7 +67,11 @@ class FeatureImportanceOverweight(BoostingRule):
 
 
 class TreeDepth(BoostingRule):
-    """The trees that were added since the previous saved step are all shallower than `depth`."""
+    """The trees that were added since the previous saved step are all shallower than `depth`.
+
+    The depth is `floor(log2(largest node id + 1))` over the trees added since the previous saved
+    step.
+    """
 
     depth: int = count(4, "The depth that the deepest new tree must reach.")
 

@@ -25,7 +25,10 @@ def all_close(new: np.ndarray, old: np.ndarray, rtol: float, atol: float, equal_
 
 
 class UnchangedTensor(Selecting):
-    """A tensor stays the same over `num_steps` saved training steps."""
+    """A tensor stays the same over `num_steps` saved training steps.
+
+    Each saved training step is compared with the one before. Evaluation steps are left out.
+    """
 
     num_steps: int = count(3, "How many saved steps in a row must be alike.", low=2)
     rtol: float = number(1e-5, "The relative tolerance of numpy.allclose.")
@@ -65,7 +68,11 @@ class UnchangedTensor(Selecting):
 
 
 class WeightUpdateRatio(TensorRule):
-    """The update of a weight, relative to the weight, is too large or too small."""
+    """The update of a weight, relative to the weight, is too large or too small.
+
+    A ratio of L2 norms, between training steps. With `num_steps`, one comparison per that many
+    steps. A weight that was all zero is skipped.
+    """
 
     num_steps: int | None = count(None, "Steps between comparisons; by default, each saved step.")
     large_threshold: float = number(10.0, "The largest ratio that passes.")
@@ -132,7 +139,11 @@ class WeightUpdateRatio(TensorRule):
 
 
 class SimilarAcrossRuns(Selecting):
-    """After step 0, all chosen tensors of a step are the same as in another run."""
+    """After step 0, all chosen tensors of a step are the same as in another run.
+
+    Likeness fires: all tensors of a step agree within `rtol` and `atol`. Step 0 is left out, since
+    equal seeds start alike.
+    """
 
     other_trials: list[str] = names(None, "The folders of finished runs to compare with. Required.")
     rtol: float = number(1e-5, "The relative tolerance of numpy.allclose.")

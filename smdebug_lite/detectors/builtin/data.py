@@ -225,7 +225,12 @@ class _Tally:
 
 
 class ClassImbalance(_LabelRule):
-    """One class is far more frequent than another, or is mostly predicted wrongly."""
+    """One class is far more frequent than another, or is mostly predicted wrongly.
+
+    It counts the classes that occur, anew for each `samples` labels, so an untrained model
+    mispredicts. Scores become classes by argmax, and single probabilities at 0.5. Negative labels
+    are ignored.
+    """
 
     threshold_imbalance: float = number(10, "The largest ratio of two classes' counts that passes.")
     threshold_misprediction: float = number(0.7, "The largest wrong share of a class.", high=1)
@@ -282,7 +287,10 @@ class ClassImbalance(_LabelRule):
 
 
 class Confusion(_LabelRule):
-    """The confusion matrix of a step has too little on its diagonal, or too much off it."""
+    """The confusion matrix of a step has too little on its diagonal, or too much off it.
+
+    The diagonal is divided by its row, the labels of that class. Each saved step is judged alone.
+    """
 
     category_no: int | None = count(None, "The number of classes; by default, as many as occur.", 2)
     labels: str = text("labels", "The name of the labels.")

@@ -125,7 +125,12 @@ class _LossRule(TensorRule):
 
 
 class LossNotDecreasing(_LossRule):
-    """The loss falls by less than `diff_percent` percent in `num_steps` steps."""
+    """The loss falls by less than `diff_percent` percent in `num_steps` steps.
+
+    It compares single values, so a noisy loss needs a larger `num_steps`. A rise within
+    `increase_threshold_percent` is forgiven once, and the next check must beat the value before it.
+    `GLOBAL` and `TRAIN` mean the training loss; `EVAL` compares evaluations.
+    """
 
     collection_names: list[str] | None = names(None, "Further collections of losses.")
     tensor_regex: list[str] | None = patterns(None, "Patterns of further losses.")
@@ -198,7 +203,11 @@ class LossNotDecreasing(_LossRule):
 
 
 class Overfit(_LossRule):
-    """The validation loss exceeds the training loss by more than `ratio_threshold`."""
+    """The validation loss exceeds the training loss by more than `ratio_threshold`.
+
+    Each evaluation is held against the mean training loss since the one before. `patience` counts
+    evaluations in a row.
+    """
 
     tensor_regex: list[str] | None = patterns(
         None, "Patterns of the losses, if not the usual ones."
@@ -240,7 +249,11 @@ class Overfit(_LossRule):
 
 
 class Overtraining(_LossRule):
-    """The validation loss or the training loss has stopped setting new bests."""
+    """The validation loss or the training loss has stopped setting new bests.
+
+    Either loss suffices. Both patiences count evaluations, with the training loss averaged as for
+    Overfit.
+    """
 
     patience_train: int = count(5, "Evaluations for which the training loss may set no new best.")
     patience_validation: int = count(10, "The same for the validation loss.")

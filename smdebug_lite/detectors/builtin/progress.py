@@ -32,7 +32,11 @@ def appeared_us(source: Source, attempts: list[Attempt], step: int, worker: str)
 
 
 class StalledTrainingRule(Detector):
-    """No new tensor or scalar is saved for `threshold` seconds."""
+    """No new tensor or scalar is saved for `threshold` seconds.
+
+    It goes by the times of scalars and the dates of index files. In a copy without dates it uses
+    the steps' own times, and may name the next step. The gap before a resume is no stall.
+    """
 
     threshold: float = number(1800, "Seconds of silence that pass.")
     stop_training_on_fire: bool = flag(False, "Whether to add the action StopTraining.")
@@ -103,7 +107,10 @@ class StalledTrainingRule(Detector):
 
 
 class MaxInitializationTime(ProfilerRule):
-    """The first step is not done within `threshold` minutes of the job's start."""
+    """The first step is not done within `threshold` minutes of the job's start.
+
+    Counted from `launch`, or else from the hook's creation.
+    """
 
     threshold: float = number(20, "Minutes that may pass.")
 

@@ -205,7 +205,10 @@ class _Bottleneck(_SystemRule):
 
 
 class CPUBottleneck(_Bottleneck):
-    """For over `threshold` percent of the time, the CPU is busy while a GPU is idle."""
+    """For over `threshold` percent of the time, the CPU is busy while a GPU is idle.
+
+    The CPU is the mean over the job's cores, or its share of a container's quota.
+    """
 
     cpu_threshold: float = percent(90, "The use, over all cores, above which the CPU is busy.")
 
@@ -217,7 +220,10 @@ class CPUBottleneck(_Bottleneck):
 
 
 class IOBottleneck(_Bottleneck):
-    """For over `threshold` percent of the time, the CPU waits for I/O while a GPU is idle."""
+    """For over `threshold` percent of the time, the CPU waits for I/O while a GPU is idle.
+
+    I/O wait is the mean over the cores.
+    """
 
     io_threshold: float = percent(50, "The I/O wait, over all cores, above which it counts.")
 
@@ -229,7 +235,10 @@ class IOBottleneck(_Bottleneck):
 
 
 class GPUMemoryIncrease(_SystemRule):
-    """A GPU's mean memory use grows by over `increase` percent from one window to the next."""
+    """A GPU's mean memory use grows by over `increase` percent from one window to the next.
+
+    The rise is relative to the earlier mean, and is judged at each sample.
+    """
 
     increase: float = percent(5, "The growth, in percent of the earlier mean, that passes.")
     window: int = count(10, "How many samples make a mean.")
@@ -261,7 +270,10 @@ class GPUMemoryIncrease(_SystemRule):
 
 
 class LoadBalancing(_SystemRule):
-    """Two GPUs of a node differ in how busy they are."""
+    """Two GPUs of a node differ in how busy they are.
+
+    Total variation distance, 0 to 1. Each sample is shared between the nearest two of five bins.
+    """
 
     threshold: float = number(0.5, "The largest distance of two histograms that passes.", high=100)
 
@@ -299,7 +311,10 @@ class LoadBalancing(_SystemRule):
 
 
 class OverallSystemUsage(ProfilerRule):
-    """Never fires: gives each node's percentiles of CPU, GPU, memory, disk and network."""
+    """Never fires: gives each node's percentiles of CPU, GPU, memory, disk and network.
+
+    A reading counts by the time that it covers.
+    """
 
     reads_samples = True
 

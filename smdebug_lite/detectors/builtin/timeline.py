@@ -38,7 +38,11 @@ class _Durations:
 
 
 class StepOutlier(ProfilerRule):
-    """More than `n_outliers` steps take over `stddev` standard deviations longer than the mean."""
+    """More than `n_outliers` steps take over `stddev` standard deviations longer than the mean.
+
+    Per process and mode, against the earlier steps without the first and without outliers. Only
+    slower steps count, by at least 10% and 5 ms.
+    """
 
     stddev: float = number(3, "How many standard deviations make an outlier.")
     mode: ModeKeys | None = mode_name(None, "The mode to inspect; by default, each by itself.")
@@ -97,7 +101,10 @@ class StepOutlier(ProfilerRule):
 
 
 class OverallFrameworkMetrics(ProfilerRule):
-    """Never fires: sums the time in steps, forward, backward, the optimizer and the loader."""
+    """Never fires: sums the time in steps, forward, backward, the optimizer and the loader.
+
+    In a thinned timeline the steps' time is estimated, and that of the phases is of the kept steps.
+    """
 
     reads_spans = True
 
@@ -126,7 +133,10 @@ class OverallFrameworkMetrics(ProfilerRule):
 
 
 class Dataloader(ProfilerRule):
-    """A machine has too few or too many data loader workers for its cores."""
+    """A machine has too few or too many data loader workers for its cores.
+
+    Summed over a machine's processes. It needs a `DataloaderProfilingConfig`.
+    """
 
     min_threshold: float = number(70, "The fewest workers that pass, in percent of the cores.")
     max_threshold: float = number(200, "The most workers that pass, in percent of the cores.")

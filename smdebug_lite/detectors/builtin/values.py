@@ -59,7 +59,11 @@ class VanishingGradient(TensorRule):
 
 
 class ExplodingTensor(Selecting):
-    """A tensor holds NaN or infinity."""
+    """A tensor holds NaN or infinity.
+
+    It names the first such tensor in the order of execution. Gradients of a step that `GradScaler`
+    skipped do not count.
+    """
 
     only_nan: bool = flag(False, "Whether to ignore infinities.")
 
