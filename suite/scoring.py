@@ -14,6 +14,7 @@ from smdebug_lite.rules import Finding, Status, check
 
 SCRIPTS = Path(__file__).parent / "scripts"
 HEALTHY = "healthy"
+RECIPES = Path(__file__).parent / HEALTHY
 
 _PATIENCE_SECONDS = 300
 _IMPORTS = {
@@ -53,9 +54,9 @@ class Case:
         return first.rule == self.rule and placed and (not self.steps or first.step in self.steps)
 
 
-def cases(patterns: list[str]) -> list[Case]:
+def cases(patterns: list[str], folder: Path = SCRIPTS) -> list[Case]:
     """The scripts whose names hold one of the patterns; with none, all."""
-    paths = sorted(SCRIPTS.glob("*.py"))
+    paths = sorted(folder.glob("*.py"))
     return [Case.read(p) for p in paths if any(part in p.stem for part in patterns or [""])]
 
 

@@ -148,8 +148,9 @@ def test_after_a_resume_only_a_new_finding_asks_for_a_stop(fault_is_new, tmp_pat
     with contextlib.closing(watch_script("run", resume=True)) as run:
         train(model, 5, nan_at=2 if fault_is_new else None)
         run.hook.flush()
-        reports = []
-        Follower(run.out_dir, ["NonFiniteOrigin"])._look(reports.append)
+        reports, follower = [], Follower(run.out_dir, ["NonFiniteOrigin"])
+        follower._source.is_followed = True
+        follower._look(reports.append)
     assert reports[0].issues[0]["step"] == (7 if fault_is_new else 3)
     assert (tmp_path / "run" / stop_request.REQUEST).exists() == fault_is_new
 
@@ -316,7 +317,7 @@ def test_a_quiet_step_makes_no_more_calls_than_it_does_today():
 
     calls, package = [0], os.path.dirname(smdebug_lite.__file__)
     watch(model := network(), overhead_budget=0)
-    train(model, 600, optimizer=(optimizer := torch.optim.SGD(model.parameters(), 1e-6)))
+    train(model, 1100, optimizer=(optimizer := torch.optim.SGD(model.parameters(), 1e-6)))
     sys.setprofile(count)
     try:
         train(model, 20, optimizer=optimizer, after_step=lambda step: calls.append(0))

@@ -82,7 +82,7 @@ def test_every_rule_has_a_config_that_the_engine_takes_also_as_text():
         rule.to_profiler_rule_config_dict()
         (detector,) = build(*as_specs(rule))
         assert type(detector) is BUILT_IN[name]
-    assert named == {rule.__name__ for rule in TENSOR_RULES}
+    assert named == {"CreateXgboostReport", *(rule.__name__ for rule in TENSOR_RULES)}
 
 
 def test_our_profiler_reads_what_the_classes_write():
