@@ -92,9 +92,9 @@ class Automatic:
                 OptimizerWatch(on_model, self._torch_adapter, self.is_under_run).remove
             )
         else:
-            from smdebug_lite.tensorflow.watching.attaching import on_first_fit
+            from smdebug_lite.tensorflow.watching.attaching import on_first_training
 
-            self._undo.append(on_first_fit(partial(self._contained, self._watch), module))
+            self._undo.append(on_first_training(partial(self._contained, self._watch), module))
 
     def _torch_adapter(self) -> Any:
         adapter = self.hook and self.hook._session.adapter
@@ -107,11 +107,12 @@ class Automatic:
     def _watch(self, model: Any) -> None:
         if not self._active:
             return
-        kind, adapter = frameworks.classes_for(model)
+        kind, adapter = frameworks.classes_for(model, may_have_trainer=True)
         if self.hook is None:
             self._begin(kind, adapter)
         if isinstance(self.hook, kind) and self.hook._session.flight:
             frameworks.attach(self.hook, model)
+            self._undo += frameworks.join_trainers(self.hook, self._patched)
 
     def _begin(self, kind: Any, adapter: Any) -> None:
         from smdebug_lite.auto.live_findings import Announcing

@@ -5,12 +5,15 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from smdebug_lite.auto.stop_on import checked_ignore
 from smdebug_lite.core.values import closest
 from smdebug_lite.exceptions import SMDebugTypeError
 
 _OWN_OPTIONS = ("out_dir", "stop_on", "on_finding", "on_vitals")
+_TRAINERS = {"transformers.trainer", "lightning.pytorch", "pytorch_lightning"}
 
 
 def is_keras_model(model: object) -> bool:
@@ -34,7 +37,7 @@ def models_in(given: object) -> list[Any]:
     return models
 
 
-def classes_for(model: object) -> tuple[Any, Any]:
+def classes_for(model: object, may_have_trainer: bool = False) -> tuple[Any, Any]:
     """The hook that records this model, and the adapter that watches it."""
     if is_keras_model(model):
         from smdebug_lite.tensorflow.keras import KerasHook
@@ -44,7 +47,23 @@ def classes_for(model: object) -> tuple[Any, Any]:
     from smdebug_lite.pytorch.hook import Hook
     from smdebug_lite.pytorch.watching.update_steps import UpdateSteps
 
+    if may_have_trainer and sys.modules.keys() & _TRAINERS:
+        from smdebug_lite.pytorch.trainers.steps import TrainerSteps
+
+        return Hook, TrainerSteps
     return Hook, UpdateSteps
+
+
+def join_trainers(hook: Any, joined: set[str]) -> list[Callable[[], object]]:
+    """Have the imported trainers that are not yet `joined` tell this hook. Gives what undoes it."""
+    new = sys.modules.keys() & _TRAINERS - joined
+    if not (new and hasattr(hook._session.adapter, "follow")):
+        return []
+    from smdebug_lite.pytorch.trainers import huggingface, lightning
+
+    joined |= new
+    kinds = ((lightning if "lightning" in name else huggingface, name) for name in new)
+    return [kind.join_trainers(hook, sys.modules[name]).undo for kind, name in kinds]
 
 
 def new_hook(kind: Any, adapter: Any, folder: str, listener: Any, options: dict[str, Any]) -> Any:
@@ -58,6 +77,7 @@ def new_hook(kind: Any, adapter: Any, folder: str, listener: Any, options: dict[
     for name in options.keys() - known:
         hint = closest(name, known) or f" It takes: {', '.join(sorted(known))}."
         raise SMDebugTypeError(f"watch has no option {name!r}.{hint}")
+    options = options | {"ignore": checked_ignore(options.get("ignore"))}
     flight = FlightOptions(**{name: options[name] for name in options.keys() & own})
     rest = {"export_tensorboard": True} | {n: v for n, v in options.items() if n not in own}
     return kind(folder, **rest, _watching=Watching(adapter, flight, listener))

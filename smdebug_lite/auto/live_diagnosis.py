@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from smdebug_lite.auto.live_output import PATIENCE_SECONDS, Report, Teller
-from smdebug_lite.detectors.diagnosis.rules import RULE_NAMES, Diagnosis
+from smdebug_lite.detectors.diagnosis.rules import DIAGNOSIS, RULE_NAMES, Diagnosis
 from smdebug_lite.detectors.engine import Engine
 from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.detectors.following import Pace, follow
@@ -88,12 +88,15 @@ class Follower:
             if finding.status is Status.ERROR
             or (finding.status is Status.NOT_ENOUGH_DATA and finding in asked_for)
         ]
+        summary = next((finding for finding in findings if finding.rule == DIAGNOSIS), None)
         return Report(
             final=final,
             steps=len(trial.vitals()),
             issues=[f.to_dict() for f in findings if f.status is Status.ISSUES_FOUND],
             unchecked=unchecked,
-            judged=any(f.status is Status.NO_ISSUES_FOUND and f not in asked_for for f in findings),
+            doubt=summary.evidence.get("doubt", "") if summary else "",
+            coverage=summary.evidence.get("coverage", []) if summary else [],
+            ignored=[f.to_dict() for f in findings if f.status is Status.IGNORED],
             saved_batches=sorted({i.step for i in trial.incidents() if i.batch_saved}),
             skipped_captures=[
                 i.step

@@ -22,8 +22,9 @@ from smdebug_lite.capture.session import Session
 from smdebug_lite.core import changes
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.log import logger
+from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.threads import HiddenThread
-from smdebug_lite.core.vitals import Incident
+from smdebug_lite.core.vitals import Incident, is_accepted
 from smdebug_lite.storage.children import start_python
 from smdebug_lite.storage.places import Places, to_follow
 from smdebug_lite.storage.store import is_remote
@@ -120,6 +121,7 @@ class Quiet(Listener):
 
     def __init__(self, stop_on: list[str]) -> None:
         self.closed = False
+        self.stops_at_non_finite = NON_FINITE in stop_on
         self._stop_on = stop_on
         self._session: Session | None = None
         self._reason = ""
@@ -131,7 +133,9 @@ class Quiet(Listener):
     def on_incident(self, incident: Incident) -> None:
         """Arrange to stop, if this is a NaN."""
         session = self._session
-        if NON_FINITE in self._stop_on and incident.kind == "non_finite" and session:
+        if not (self.stops_at_non_finite and incident.kind == "non_finite" and session):
+            return
+        if not is_accepted(session.counter.attempt.ignore, NON_FINITE, incident.where):
             reason = f"stop_on names {NON_FINITE}."
             if session.worker.world_size == 1:
                 self._reason = reason
@@ -229,8 +233,12 @@ class Announcing(Quiet):
     _announced = False
 
     def before_step(self) -> None:
-        """Name the folder once."""
+        """Name the folder once, and go on from the step of a checkpoint that was loaded."""
         if not self._announced:
             self._announced = True
+            if (session := self._session) and (
+                made := session.faults.attempt(session.adapter.updates_made)
+            ):
+                session.counter.renumber(ModeKeys.TRAIN, made)
             if self._session and self._session.worker.rank == 0:
                 say(logging.INFO, f"Recording to {self._session.to.out_dir}")

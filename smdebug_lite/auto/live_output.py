@@ -23,7 +23,9 @@ class Report:
     steps: int = 0
     issues: list[dict[str, Any]] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
-    judged: bool = True  # With no issues: whether there were enough steps to tell.
+    doubt: str = ""  # With no issues: why that is no all-clear.
+    coverage: list[str] = field(default_factory=list)  # What was checked, and what was not.
+    ignored: list[dict[str, Any]] = field(default_factory=list)
     saved_batches: list[int] = field(default_factory=list)
     skipped_captures: list[int] = field(default_factory=list)  # Of steps that were not finite.
     error: str = ""
@@ -84,10 +86,12 @@ class Teller:
             first, *others = report.issues
             lines.append(f"Verdict after {steps}: {_headline(first)}.")
             lines += [f"Also: {'; '.join(map(_headline, others))}."] * bool(others)
-        elif report.judged:
-            lines.append(f"No issues found in {steps}.")
         else:
-            lines.append(f"Recorded {steps}, which is too few for a diagnosis.")
+            lines += [report.doubt or f"No issues found in {steps}.", *report.coverage]
+        if report.ignored:
+            lines.append(
+                f"{len(report.ignored)} ignored: {'; '.join(map(_headline, report.ignored))}."
+            )
         held = {f["rule"] for root in report.issues for f in (root, *root["consequences"])}
         if passed := [finding["rule"] for finding in self.said if finding["rule"] not in held]:
             lines.append(f"Reported earlier, but not borne out by the run: {', '.join(passed)}.")
@@ -99,7 +103,7 @@ class Teller:
             lines.append(f"Some tensors of step {skipped[0]} were not saved: {cause}.")
         lines += report.unchecked
         lines += [f"Details: {self._check}"] * bool(report.issues)
-        troubled = report.issues or ending or report.unchecked
+        troubled = report.issues or ending or report.unchecked or (report.doubt and report.coverage)
         say(logging.WARNING if troubled else logging.INFO, *lines)
 
 

@@ -1,4 +1,4 @@
-"""Which findings may stop the job."""
+"""Which findings may stop the job, and which the user has accepted."""
 
 from __future__ import annotations
 
@@ -40,3 +40,12 @@ def checked_stop_on(stop_on: Any) -> list[str]:
         if chosen[-1] not in RULE_NAMES:
             build(RuleSpec.parse(chosen[-1]))
     return chosen
+
+
+def checked_ignore(ignore: Any) -> list[str]:
+    """Each as NAME or NAME:where, by its proper name."""
+    if not ignore:
+        return []
+    from smdebug_lite.rules.catalog import checked_ignore
+
+    return checked_ignore(ignore)

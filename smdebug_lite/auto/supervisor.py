@@ -33,7 +33,7 @@ from smdebug_lite.storage.store import is_remote, location
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _NO_STEP = (
     "No training step was seen, so nothing was checked. A step is an update of a torch.nn.Module "
-    "by a torch.optim optimizer, or a batch of a Keras fit."
+    "or of a Keras model."
 )
 
 

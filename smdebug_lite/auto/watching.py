@@ -18,7 +18,7 @@ from typing import Any
 
 from smdebug_lite.auto import automatic, folders, frameworks
 from smdebug_lite.auto.live_findings import Callback, Live
-from smdebug_lite.auto.stop_on import checked_stop_on
+from smdebug_lite.auto.stop_on import checked_ignore, checked_stop_on
 from smdebug_lite.capture import lifetime
 from smdebug_lite.core.log import logger
 from smdebug_lite.exceptions import SMDebugTypeError
@@ -117,7 +117,11 @@ def begin(
     named = None if out_dir is None else location("out_dir", out_dir)
     stops = checked_stop_on(stop_on)
     if run := automatic.current():
-        options, stops = {**run.options, **options}, [*dict.fromkeys([*stops, *run.stop_on])]
+        ignore = [*checked_ignore(options.get("ignore")), *run.options.get("ignore", ())]
+        options, stops = (
+            {**run.options, **options, "ignore": ignore},
+            [*dict.fromkeys([*stops, *run.stop_on])],
+        )
 
     # This checks the options before anything is made or closed, and knows the process's role.
     latest = lifetime.latest_hook()

@@ -27,6 +27,7 @@ from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.version import too_old
 from smdebug_lite.profiler.session import Profiler
+from smdebug_lite.storage import layout
 from smdebug_lite.storage.attempts import Attempt
 
 _MAX_QUIET_STEPS = 256
@@ -41,6 +42,10 @@ class Adapter:
     def is_timing(self) -> bool:
         """Under `watch`: whether the training step that begins will come to the flight recorder."""
         return True
+
+    def updates_made(self) -> int:
+        """Before the first step: how many the optimizer says it has made, as in a checkpoint."""
+        return 0
 
     def take_in_changes(self) -> None:
         """Collections or models may have changed. Turn the objects in collections into names."""
@@ -115,6 +120,9 @@ class Session:
         if claimed := to.claim(worker, resume, optional=follower):
             store, attempt = claimed
             attempt.versions, self.counter = framework.versions, StepCounter(attempt)
+            if watching and watching.options.ignore:
+                attempt.ignore = watching.options.ignore
+                store.put(layout.attempt_file(attempt.number, attempt.worker), attempt.encode())
             parts = to.exports(worker, faults), faults, max_buffer_bytes, framework.copier
             self.recorder = Recorder(store, attempt, self.planner, *parts, follower)
             self.recorder.writer.cap = to.cap(store, attempt, faults)
@@ -298,6 +306,7 @@ class Session:
         self._save_early_tensors()
         self.adapter.hand_over_owed()
         if self.flight:
+            self.flight.incidents.note_standstill()
             self.flight.make_rows()
 
     def _save_early_tensors(self) -> None:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import click
 
-from smdebug_lite.cli import output
+from smdebug_lite.cli import output, project
+from smdebug_lite.cli.run import run as run_command
 from smdebug_lite.detectors.builtin import DEFAULT
 from smdebug_lite.detectors.detector import counted
-from smdebug_lite.detectors.diagnosis.rules import RULE_NAMES
+from smdebug_lite.detectors.diagnosis.rules import DIAGNOSIS, RULE_NAMES
 from smdebug_lite.detectors.findings import exit_status
 from smdebug_lite.rules import SMS, Email, Finding, Status, StopTraining, Webhook, checking
 from smdebug_lite.rules.actions import Action
@@ -24,6 +25,7 @@ _IN_WORDS = {
     Status.ERROR: "failed",
     Status.NO_ISSUES_FOUND: "found nothing",
     Status.NOT_ENOUGH_DATA: "lacked data",
+    Status.IGNORED: "were ignored",
 }
 
 
@@ -41,6 +43,7 @@ _IN_WORDS = {
 @click.option("--webhook", multiple=True, metavar="URL", help="On an issue, post it as JSON.")
 @click.option("--email", multiple=True, metavar="ADDRESS", help="On an issue, mail it by SNS.")
 @click.option("--sms", multiple=True, metavar="NUMBER", help="On an issue, text it by SNS.")
+@project.ignore_option
 @output.profiler_dir_option
 @output.json_option
 def check(
@@ -51,6 +54,7 @@ def check(
     webhook: tuple[str, ...],
     email: tuple[str, ...],
     sms: tuple[str, ...],
+    ignore: tuple[str, ...],
     profiler_dir: str | None,
     as_json: bool,
 ) -> int:
@@ -78,6 +82,7 @@ def check(
                 rules or None,
                 follow=follow,
                 actions=[StopTraining()] * stop + actions,
+                ignore=[*ignore, *project.defaults(run_command).get("ignore", ())],
                 profiler_dir=profiler_dir,
                 on_finding=on_finding,
                 on_progress=None if follow else on_progress,
@@ -99,7 +104,7 @@ def echo_finding(finding: Finding) -> None:
     output.echo_paragraph(finding.message, indent=2)
     for consequence in finding.consequences:
         output.echo_paragraph(f"Led to {consequence.brief()}", indent=2)
-    if finding.advice:
+    if finding.advice and finding.status is not Status.IGNORED:
         output.echo_paragraph(f"Try: {finding.advice}", indent=2)
 
 
@@ -135,4 +140,5 @@ def echo_findings(findings: Sequence[Finding], printed: set[tuple[str, str | Non
 
 def _is_cause(finding: Finding) -> bool:
     """The diagnosis lists only what it found, so that a tally would mislead."""
-    return finding.rule in RULE_NAMES and finding.status is Status.ISSUES_FOUND
+    found = finding.status in (Status.ISSUES_FOUND, Status.IGNORED)
+    return finding.rule == DIAGNOSIS or (found and finding.rule in RULE_NAMES)

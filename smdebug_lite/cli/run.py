@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from smdebug_lite.cli import project
 from smdebug_lite.core.log import logger
 
 _ANY = "any"
@@ -22,6 +23,7 @@ _ANY = "any"
     metavar="NAME",
     help=f"Stop training on this finding, or on '{_ANY}'. Repeat it for several.",
 )
+@project.ignore_option
 @click.option("--no-save-data", is_flag=True, help="Keep only shapes and statistics of batches.")
 @click.option("--upload-batches", is_flag=True, help="Send captured batches to S3 too.")
 @click.option(
@@ -50,23 +52,23 @@ _ANY = "any"
 )
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(
-    script: str,
-    args: tuple[str, ...],
-    as_module: bool,
-    out: str | None,
-    stop_on: tuple[str, ...],
-    no_save_data: bool,
-    **given: Any,
-) -> int:
+def run(script: str, args: tuple[str, ...], as_module: bool, **given: Any) -> int:
     """Run a training script unchanged, record it, and say what goes wrong.
 
-    Everything after SCRIPT is the script's own. The exit status is the script's too.
+    Everything after SCRIPT is the script's own. The exit status is the script's too. The table
+    [tool.smdebug-lite] of pyproject.toml may hold any of the options.
     """
     from smdebug_lite.auto.signals import die_by
-    from smdebug_lite.auto.stop_on import checked_stop_on
+    from smdebug_lite.auto.stop_on import checked_ignore, checked_stop_on
     from smdebug_lite.auto.supervisor import supervise
 
+    for name, value in project.defaults(run).items():
+        if name == "ignore":
+            given[name] = [*given[name], *value]
+        elif given[name] is None or given[name] is False or given[name] == ():
+            given[name] = value
+    out, stop_on, no_save_data = map(given.pop, ("out", "stop_on", "no_save_data"))
+    given["ignore"] = checked_ignore(given["ignore"]) or None
     if not (as_module or script == "-" or os.path.exists(script)):
         hint = "Leave `python` out." if "python" in script else "For a module, use -m."
         raise click.UsageError(f"There is no script {script!r}. {hint}")

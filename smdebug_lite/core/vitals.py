@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 # By a span's phase. Communication is left out: its spans overlap these.
@@ -19,6 +21,9 @@ NAN = math.nan
 
 # The tables.
 STEPS, EVALUATION, PARAMETERS, ACTIVATIONS = "steps", "evaluation", "parameters", "activations"
+
+# Where one step has several losses, each has a further column, whose name begins so.
+LOSS_OF = "loss/"
 
 # A column of parameters that only a job of several processes has: a checksum of a weight's bits.
 FINGERPRINT = "fingerprint"
@@ -55,7 +60,7 @@ class StepVitals(NamedTuple):
     stale_gradients: float = 0  # The previous update's gradients were never cleared.
     # Waiting for other ranks. It is taken out of the phases above, and is part of the step's time.
     communication_seconds: float = NAN
-    # `gradient_norm` was taken at the update, so after whatever clipping the script does.
+    # The script set the gradients itself, and may have clipped them before the optimizer got them.
     norm_after_clipping: float = 0
 
 
@@ -97,10 +102,11 @@ class Layout:
     # How many workers' parts make up a norm, and the lowest rank among them.
     parts: int = 1
     group: int = 0
+    split: str = ""  # The data that an evaluation was made on.
 
 
 STEP_LAYOUT = Layout(STEPS, StepVitals._fields)
-EVALUATION_LAYOUT = Layout(EVALUATION, ("loss",))
+EVALUATION_LAYOUT = Layout(EVALUATION, ("loss", "rows"))
 
 
 def columns_of_parts(columns: tuple[str, ...]) -> tuple[str, ...]:
@@ -112,10 +118,10 @@ def columns_of_parts(columns: tuple[str, ...]) -> tuple[str, ...]:
 class Incident:
     """Something that the recorder looked into as it happened.
 
-    `kind` is non_finite, spike, slowdown, stall, out_of_memory or crash. `step` is the training
-    step. `phase` is batch, forward, loss, backward, communication, optimizer or unknown, and for a
-    stall or an error also data, inference or other. `saved` names the tensors that were captured,
-    which lie at the global step `saved_at`.
+    `kind` is non_finite, spike, slowdown, stall, out_of_memory, crash, no_update or unwatched.
+    `step` is the training step. `phase` is batch, forward, loss, backward, communication,
+    optimizer, state or unknown, and for a stall or an error also data, inference or other. `saved`
+    names the tensors that were captured, which lie at the global step `saved_at`.
     """
 
     kind: str
@@ -129,3 +135,16 @@ class Incident:
     batch_saved: bool = False
     worker: str = ""
     time_us: int = 0
+
+
+def numbered(earlier: int) -> str:
+    """The name of a split that has none, and comes after so many others."""
+    return f"{EVALUATION} {earlier + 1}" if earlier else EVALUATION
+
+
+def is_accepted(ignore: Iterable[str], rule: str, where: str | None) -> bool:
+    """Whether one of these, each NAME or NAME:where, covers a finding, also in a part."""
+    entries = (entry.partition(":") for entry in ignore)
+    places = [place for name, _, place in entries if name == rule]
+    patterns = (place + below if place else "*" for place in places for below in ("", "[./]*"))
+    return where in places or any(fnmatchcase(where or "", pattern) for pattern in patterns)

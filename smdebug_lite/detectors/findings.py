@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from typing import Any
 
 import numpy as np
+
+from smdebug_lite.core.vitals import is_accepted
 
 
 class Status(str, Enum):
@@ -19,6 +21,7 @@ class Status(str, Enum):
     NOT_ENOUGH_DATA = "NotEnoughData"
     IN_PROGRESS = "InProgress"
     NO_ISSUES_FOUND = "NoIssuesFound"
+    IGNORED = "Ignored"  # An issue that the user has accepted.
 
     def __str__(self) -> str:
         return self.value
@@ -66,6 +69,13 @@ class Finding:
         """The rule, when and where, and the first sentence of the message."""
         head = self.headline().replace(f": {self.status}", "", 1)
         return f"{head}: {self.message.partition('. ')[0].removesuffix('.')}."
+
+    def unless_accepted(self, ignore: Iterable[str]) -> Finding:
+        """Itself; or, if it is an issue that one of these covers, as an ignored one."""
+        is_covered = self.status is Status.ISSUES_FOUND and is_accepted(
+            ignore, self.rule, self.where
+        )
+        return replace(self, status=Status.IGNORED) if is_covered else self
 
     def to_dict(self) -> dict[str, Any]:
         """The finding as data that strict JSON can hold."""
@@ -121,4 +131,5 @@ def statuses(findings: Iterable[Finding]) -> dict[str, Status]:
 def exit_status(findings: Iterable[Finding]) -> int:
     """1 if issues were found; else 2 if something that was asked for went unchecked; else 0."""
     found = set(statuses(findings).values())
-    return 1 if Status.ISSUES_FOUND in found else 0 if found == {Status.NO_ISSUES_FOUND} else 2
+    is_sound = found and found <= {Status.NO_ISSUES_FOUND, Status.IGNORED}
+    return 1 if Status.ISSUES_FOUND in found else 0 if is_sound else 2

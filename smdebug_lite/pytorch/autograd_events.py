@@ -26,6 +26,7 @@ from smdebug_lite.pytorch.module_hooks import contained
 from smdebug_lite.torch_runtime.internals import BACKWARD_ENTRY, backward_id
 
 _hears_all = attrgetter("_hears_all")
+_NOBODY: tuple[Any, ...] = ()
 
 # Gets the optimizer, and whether GradScaler is skipping its update.
 OnUpdate = Callable[[Optimizer, bool], None]
@@ -36,7 +37,8 @@ _steps_seen = attrgetter("_steps_seen")
 class BackwardWatch:
     """While on, calls `on_begin(roots)` and `on_end(error or None)` around each backward pass.
 
-    That means `backward()`; and `torch.autograd.grad` too, unless `only_accumulating`.
+    That means `backward()`; and `torch.autograd.grad` too, unless `only_accumulating`. Then
+    `on_grad(roots)` comes before such a pass, and `on_grad(None)` after it.
     """
 
     def __init__(
@@ -45,7 +47,9 @@ class BackwardWatch:
         on_end: Callable[[BaseException | None], None],
         faults: Faults,
         only_accumulating: bool = True,
+        on_grad: Callable[[tuple[Tensor, ...] | None], None] = lambda roots: None,
     ) -> None:
+        self._on_grad = on_grad
         self._on_begin, self._on_end, self._faults = on_begin, on_end, faults
         self._hears_all = not only_accumulating
         self._on = False
@@ -66,9 +70,11 @@ def _watched(run: Callable[..., Any]) -> Callable[..., Any]:
     def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or backward_id() != -1:  # Checkpointing runs one pass within another.
             return run(roots, *args, **kwargs)
-        watches = _patches.holders
+        watches, told = _patches.holders, _NOBODY
         if not kwargs.get("accumulate_grad"):
-            watches = tuple(filter(_hears_all, watches))
+            watches, told = tuple(filter(_hears_all, watches)), watches
+        for watch in told:
+            watch._faults.attempt(watch._on_grad, roots)
         for watch in watches:
             try:
                 watch._on_begin(roots)
@@ -85,6 +91,8 @@ def _watched(run: Callable[..., Any]) -> Callable[..., Any]:
                 watch._on_end(None)
             except Exception as ours:
                 watch._faults.absorb(ours)
+        for watch in told:
+            watch._faults.attempt(watch._on_grad, None)
         return gradients
 
     return watched

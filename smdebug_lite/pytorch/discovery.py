@@ -1,4 +1,4 @@
-"""Finding a script's PyTorch models: they are the ones whose parameters an optimizer is given."""
+"""Finding a script's PyTorch models: an optimizer is given their parameters, or a gradient is."""
 
 from __future__ import annotations
 
@@ -6,19 +6,25 @@ import contextlib
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smdebug_lite.core.faults import Faults
+from smdebug_lite.core.log import logger
+from smdebug_lite.core.patches import Patch
 from smdebug_lite.pytorch import census
+from smdebug_lite.torch_runtime.internals import BACKWARD_ENTRY, backward_id, is_transforming
 
 # Until a model is found there is no budget. Looks that find none get so much time, and this share.
 _FREE_SECONDS, _SHARE = 0.5, 0.01
+_PASSES_SEARCHED, _PASSES_TO_WARN, _MAX_NODES = 4, 50, 20_000
 
 
 class OptimizerWatch:
@@ -37,10 +43,13 @@ class OptimizerWatch:
         self._updated = False
         self._rest_until = -math.inf
         self._census = census.Census("never" if from_start else "if quick", self._on_group)
+        self._passes = 0
+        self._backward = Patch(torch.autograd, BACKWARD_ENTRY, self._before_first_passes)
 
     def remove(self) -> None:
         """Stop listening."""
         self._census.remove()
+        self._stop_counting_passes()
         if self._first_update:
             self._first_update.remove()
 
@@ -59,7 +68,40 @@ class OptimizerWatch:
             self._rest_until = owed + (time.perf_counter() - start) / _SHARE
         self._take(models)
 
+    def _before_first_passes(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(run)
+        def backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and self._faults.attempt(self._find_by_gradient, roots):
+                return getattr(torch.autograd, BACKWARD_ENTRY)(roots, *args, **kwargs)
+            return run(roots, *args, **kwargs)
+
+        return backward
+
+    def _find_by_gradient(self, roots: tuple[Any, ...]) -> bool:
+        """No optimizer has shown a model yet. True if one is watched from this pass on."""
+        if self._passes < 0 or backward_id() != -1:
+            return False
+        self._passes += 1
+        if self._passes <= _PASSES_SEARCHED and not is_transforming():
+            leaves = [p for p in _leaves(roots) if isinstance(p, nn.Parameter)]
+            if models := census.models_updated_by(leaves):
+                self._take(models)
+                return True
+        if self._passes == _PASSES_TO_WARN:
+            self._stop_counting_passes()
+            logger.warning(
+                "Nothing is recorded: %s backward passes have reached no torch.nn.Module.",
+                _PASSES_TO_WARN,
+            )
+        return False
+
+    def _stop_counting_passes(self) -> None:
+        self._passes = -1
+        self._backward.undo()
+
     def _take(self, models: list[Any]) -> None:
+        if models:
+            self._stop_counting_passes()
         for model in models:
             self._known.update({id(p): p for p in model.parameters()})
             self._on_model(model)
@@ -75,6 +117,16 @@ class OptimizerWatch:
         """An optimizer with no gradients may hold a copy of the model that the script trains."""
         if not _has_gradients(p for group in optimizer.param_groups for p in group["params"]):
             self._take([m for m in census.outermost_modules() if _has_gradients(m.parameters())])
+
+
+def _leaves(roots: tuple[Any, ...]) -> Iterator[Tensor]:
+    waiting = [root.grad_fn for root in roots if isinstance(root, Tensor) and root.grad_fn]
+    seen = set(waiting)
+    while waiting and len(seen) < _MAX_NODES:
+        if (leaf := getattr(node := waiting.pop(), "variable", None)) is not None:
+            yield leaf
+        waiting += (new := {n for n, _ in node.next_functions if n is not None} - seen)
+        seen |= new
 
 
 def _has_gradients(parameters: Iterable[Tensor]) -> bool:

@@ -9,11 +9,12 @@ import numpy as np
 
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import SCALAR_PREFIX
-from smdebug_lite.core.vitals import EVALUATION
+from smdebug_lite.core.vitals import EVALUATION, LOSS_OF
 from smdebug_lite.detectors.builtin.system import CPU, GPU, GPU_MEMORY, IO_WAIT
 from smdebug_lite.report import thinning
 from smdebug_lite.report.reading import PHASES, Reading
 from smdebug_lite.report.rows import Block, Chart, Curve, Missing, Section
+from smdebug_lite.trials.vitals import evaluation_means
 
 TO_WATCH = "Run the script with `smdebug-lite run`, or call `smdebug_lite.watch(model)`."
 TO_PROFILE = "Use `smdebug-lite run`, or point `SMPROFILER_CONFIG_PATH` at a profiler config."
@@ -65,8 +66,14 @@ class Curves:
                 rows = has & (own["optimizer"] == turn) if len(turns) > 1 else has
                 name = f"optimizer {turn:.0f}" if len(turns) > 1 else "training"
                 curves.append(self._curve(name, own.steps[rows], own["loss"][rows]))
-            if len(table := self._reading.vitals(EVALUATION, worker)):
-                curves.append(_means("evaluation", table.steps, table["loss"]))
+            if several := [name for name in own.columns if name.startswith(LOSS_OF)]:
+                curves = [
+                    self.measured(n.removeprefix(LOSS_OF), own.steps, own[n]) for n in several
+                ]
+            tables = (self._reading.vitals(EVALUATION, each) for each in self._reading.workers)
+            if splits := evaluation_means(tables):
+                most = sorted(splits, key=lambda name: -len(splits[name][0]))[: _CURVES - 1]
+                curves += [thinning.curve(name, *splits[name]) for name in most]
             else:
                 held_out = (name for name in self._names(_LOSS) if _EVALUATED.search(name))
                 curves += [curve for name in held_out for curve in self._scalars[name]]

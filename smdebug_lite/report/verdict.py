@@ -34,6 +34,8 @@ _TITLES = {
     "GrowingMemory": "Memory keeps growing",
     "OutOfMemory": "The job ran out of memory",
     "Stall": "The job stood still",
+    "Crash": "The job crashed",
+    "ZeroLoss": "The loss is always 0",
     "Overfitting": "The model overfits",
     "InputBound": "The job mostly waits for data",
     "SlowSteps": "Some steps are very slow",
@@ -63,6 +65,7 @@ _RESULTS = {
     Status.NOT_ENOUGH_DATA: "○ Lacks data",
     Status.IN_PROGRESS: "○ Running",
     Status.NO_ISSUES_FOUND: "✓ Passed",
+    Status.IGNORED: "○ Ignored",
 }
 # A failure's own text may quote the user's data.
 _FAILED = "The rule could not finish. `smdebug-lite check` says why."
@@ -108,21 +111,16 @@ def verdict(reading: Reading, draw: Callable[[Finding], list[Block]]) -> Verdict
     for card in cards:
         card.evidence = draw(card.finding)
     notes = [] if reading.watched and issues else _notes(reading, rest)
+    notes += [f"Ignored: {f.brief()}" for f in rest if f.status is Status.IGNORED]
     flagged = [f.rule for f in reading.profiler_findings if f.status is Status.ISSUES_FOUND]
     if not issues and (others := ", ".join(flagged)):
         notes.append(f"Of AWS's profiler rules, {others} found something: see System, below.")
-    crashes = [incident for incident in reading.trial.incidents() if incident.kind == "crash"]
-    for crash in crashes[-1:]:
-        where = f" It was at step {crash.step}" + (f", in {crash.where}." if crash.where else ".")
-        notes.insert(0, f"{crash.message}{where}")
     checks: list[Block] = []
     if rest and not reading.watched:
         checks.append(rules_table("What else was checked" if issues else "What was checked", rest))
     statuses = {finding.status for finding in rest}
     if cards:
         return Verdict("bad", cards[0].title, notes, cards, checks)
-    if crashes:
-        return Verdict("bad", "The job crashed", notes, [], checks)
     if Status.ERROR in statuses:
         return Verdict("unknown", "Part of the run could not be checked", notes, [], checks)
     if Status.NO_ISSUES_FOUND not in statuses:
@@ -153,7 +151,7 @@ def _tally(findings: list[Finding]) -> str:
 
 def _notes(reading: Reading, rest: list[Finding]) -> list[str]:
     if reading.watched:
-        said = (f"{_message(finding)} {_advice(finding)}".strip() for finding in rest)
+        said = (f"{_message(finding)} {_advice(finding)}".strip() for finding in rest[:1])
         return [text.replace("Nothing wrong was found in", "The diagnosis covers") for text in said]
     judged = sum(finding.status is not Status.NOT_ENOUGH_DATA for finding in reading.findings)
     if judged:

@@ -143,3 +143,23 @@ def _canonical(name: str) -> str | None:
     """A built-in rule's name, given in any letter case or as its function in `rule_configs`."""
     folded = name.strip().replace("_", "").lower()
     return next((known for known in (*BUILT_IN, *SETS) if known.lower() == folded), None)
+
+
+def checked_ignore(ignore: Any, further_names: Iterable[str] = ()) -> list[str]:
+    """One NAME or NAME:where, or several, by the rules' proper names."""
+    known = {name.lower(): name for name in (*BUILT_IN, *further_names)}
+    several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    chosen = []
+    for entry in ignore if several else [] if ignore is None else [ignore]:
+        if not isinstance(entry, str):
+            raise SMDebugTypeError(
+                f"ignore takes names such as 'DeadUnits:fc1', not {entry!r:.80}."
+            )
+        given, _, where = (part.strip() for part in entry.partition(":"))
+        if (name := known.get(given.replace("_", "").lower(), known.get(given.lower()))) is None:
+            raise SMDebugValueError(
+                f"Cannot ignore {given!r:.80}: no finding has that name."
+                f"{closest(given, known.values())} `smdebug-lite rules` lists them."
+            )
+        chosen.append(f"{name}:{where}" if where else name)
+    return chosen

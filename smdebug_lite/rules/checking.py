@@ -12,7 +12,7 @@ from smdebug_lite.detectors.engine import Engine, OnProgress
 from smdebug_lite.detectors.findings import Finding, by_weight
 from smdebug_lite.detectors.source import Source
 from smdebug_lite.rules.actions import Dispatcher, as_actions
-from smdebug_lite.rules.catalog import actions_of, as_specs, build
+from smdebug_lite.rules.catalog import actions_of, as_specs, build, checked_ignore
 from smdebug_lite.trials import Trial
 
 
@@ -33,6 +33,7 @@ def check(
     profiler_dir: str | os.PathLike[str] | None = None,
     on_finding: Callable[[Finding], None] | None = None,
     on_progress: OnProgress | None = None,
+    ignore: Any = None,
 ) -> list[Finding]:
     """Run rules on a run, and return a finding for each: issues first, the earliest leading.
 
@@ -42,16 +43,18 @@ def check(
     the job has ended or every rule has fired. `actions` run for each rule that finds issues.
     `on_finding` gets each finding as soon as there is one, and `on_progress` the saved steps done
     and their number. `profiler_dir` is the profiler's output, if that is not in the run.
+    `ignore` is one or a list of NAME or NAME:where: such issues get the status `Ignored`.
     """
     specs = as_specs(rules)
     to_do = {d: actions_of(spec, d, actions) for spec in specs for d in build(spec)}
+    accepted = checked_ignore(ignore, (detector.name for detector in to_do))
     source = Source(run, profiler_dir)
     if not follow:
         source.require_data()
     dispatcher = Dispatcher(source.path)
 
     def deliver(detector: Detector, finding: Finding) -> None:
-        dispatcher.start(finding, to_do[detector])
+        dispatcher.start(finding := finding.unless_accepted(accepted), to_do[detector])
         if on_finding:
             on_finding(finding)
 
@@ -69,10 +72,11 @@ def check(
         return engine
 
     def conclude(engine: Engine) -> list[Finding]:
-        findings = dispatcher.finish(engine.finish())
+        findings = dispatcher.finish([found.unless_accepted(accepted) for found in engine.finish()])
         return findings if diagnosis in to_do else by_weight(findings)
 
     diagnosis = Diagnosis()
+    diagnosis.ignore = accepted
     if not is_for_diagnosis():  # A run that has yet to appear may turn out to be.
         engine = run_rules(list(to_do), until=is_for_diagnosis)
     if is_for_diagnosis():

@@ -66,6 +66,7 @@ class Attempt:
     launcher: str = ""
     restart: int = 0
     scheduled: str = ""
+    ignore: list[str] = field(default_factory=list)  # Findings that the user has accepted.
     signal: str = ""  # "SIGTERM" if that ended it, after all that it had recorded was written.
 
     def is_running(self) -> bool | None:

@@ -155,14 +155,22 @@ class VitalsCurves:
     def __init__(self, folder: str) -> None:
         self._file = TensorBoardFile(folder)
         self._next_step: dict[str, float] = {}
+        self._evaluated: dict[str, tuple[int, float, float]] = {}
 
     def add(self, layout: Layout, rows: np.ndarray) -> None:
         """Draw some of these rows. Of those left out, the highest loss is drawn too."""
         values = rows["values"]
         if layout.table == EVALUATION:
+            tag = "vitals/evaluation_loss" + f"/{layout.split}" * (layout.split != EVALUATION)
             for step in np.unique(rows["step"]):
                 own = rows[rows["step"] == step]
-                self._draw(own[-1], ["vitals/evaluation_loss"], [own["values"].mean()])
+                after, total, count = self._evaluated.get(tag, (step, 0.0, 0.0))
+                losses, sizes = own["values"].T.astype(float)
+                if after != step:  # Or else the latest point is that of all its batches so far.
+                    total = count = 0.0
+                total, count = total + float(losses @ sizes), count + float(sizes.sum())
+                self._evaluated[tag] = step, total, count
+                self._draw(own[-1], [tag], [total / count])
             return
         points = _STEP_POINTS if layout.table == STEPS else _LAYER_POINTS
         highest = values[:, 0].argmax() if layout.table == STEPS else None

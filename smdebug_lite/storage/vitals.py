@@ -100,7 +100,8 @@ class VitalsReader:
                 sizes = tuple(map(int, head["sizes"]))
                 shards = tuple(map(str, head.get("shards", ())))
                 sharing = shards, int(head.get("parts", 1)), int(head.get("group", 0))
-                layout = Layout(str(head["table"]), columns, layers, kinds, sizes, *sharing)
+                split = str(head.get("split", ""))
+                layout = Layout(str(head["table"]), columns, layers, kinds, sizes, *sharing, split)
                 self._layouts[key, head["layout"]] = layout
             layout = self._layouts[key, head["layout"]]
             return layout, np.frombuffer(rows, row_type(layout))

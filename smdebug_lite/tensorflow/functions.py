@@ -161,7 +161,9 @@ class StepFunctions:
         self.plain = original  # For steps that need nothing from inside.
         self.ready = True  # Else `prepare` must see a batch first.
         self.replicated = self.across_workers = False
-        self.is_stock = updates.is_stock(model, verb)
+        # Another hook's stand-in reads the loss's total too, so that must not be set aside.
+        is_shared = hasattr(getattr(original, "__self__", None), "begin_batch")
+        self.is_stock = updates.is_stock(model, verb) and not is_shared
         self.several = (model.steps_per_execution or 1) > 1
         self._tap, self._faults = tap, faults
 

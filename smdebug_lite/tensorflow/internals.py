@@ -35,6 +35,12 @@ def optimized_variables(optimizer: Any) -> list[Any]:
     return list(_private(optimizer, "_trainable_variables"))
 
 
+def updates_counted(optimizers: list[Any]) -> int:
+    """The calls of `apply` that these have counted, also those that only accumulate."""
+    cores = (getattr(optimizer, "inner_optimizer", optimizer) for optimizer in optimizers)
+    return sum(int(getattr(core, "_iterations", core.iterations).numpy()) for core in cores)
+
+
 def gradient_sum_method(optimizer: Any) -> str:
     """The method in which an optimizer sums its gradients over all replicas."""
     for name in ("_all_reduce_sum_gradients", "aggregate_gradients", "_aggregate_gradients"):

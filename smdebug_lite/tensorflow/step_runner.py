@@ -154,7 +154,8 @@ class StepRunner:
         self._models.save_rates(step)
         self._saver.save_all(running.rehearse(piece, step.plan))
         wants_loss = running.verb != "predict" and step.plan.member(BATCH_LOSS, Keys.METRICS)
-        totals = updates.totals(model) if wants_loss and running.replicated else None
+        tracker = updates.loss_tracker(model) if wants_loss and running.replicated else None
+        totals = updates.totals(tracker) if wants_loss and running.replicated else None
         aside = bool(wants_loss) and totals is None and running.is_stock
         return _Before(step, model.built, running.should_tap(step.plan), aside, totals)
 
@@ -163,7 +164,7 @@ class StepRunner:
     ) -> None:
         step, totals = before.step, before.totals
         if totals is not None:
-            loss = updates.since(running.model, totals)
+            loss = updates.since(updates.loss_tracker(running.model), totals)
         if loss is not None:
             caught[BATCH_LOSS, Keys.METRICS] = loss if totals is None else np.float32(loss)
         running.report_failure(step.plan)

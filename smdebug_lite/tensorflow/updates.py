@@ -144,7 +144,7 @@ def run(model: Any, step: Callable[[], Any], faults: Faults) -> tuple[Any, np.nd
 
 
 def _set_aside(model: Any) -> tuple[Any, ...]:
-    tracker = _tracker(model)
+    tracker = loss_tracker(model)
     total, count = _read(tracker) if tracker else (0, 0)
     if not count:
         return ()
@@ -160,21 +160,21 @@ def _put_back(tracker: Any, total: np.ndarray, count: np.ndarray) -> tuple[Any, 
         return _mean(tracker, total, new_count), added / (new_count - count)
 
 
-def totals(model: Any) -> tuple[float, float]:
-    """The running sum of the loss and its count, on this worker's replicas."""
-    tracker = _tracker(model)
+def totals(tracker: Any) -> tuple[float, float]:
+    """A `Mean` metric's running sum and its count, on this worker's replicas."""
     total, count = _read(tracker) if tracker else (0, 0)
     return float(total), float(count)
 
 
-def since(model: Any, before: tuple[float, float]) -> float | None:
-    """The mean loss of the steps since these `totals`, if that can be told."""
-    total, count = totals(model)
+def since(tracker: Any, before: tuple[float, float]) -> float | None:
+    """The mean of what it was given since these `totals`, if that can be told."""
+    total, count = totals(tracker)
     known = math.isfinite(before[0]) and count > before[1]
     return (total - before[0]) / (count - before[1]) if known else None
 
 
-def _tracker(model: Any) -> Any:
+def loss_tracker(model: Any) -> Any:
+    """The model's `Mean` metric that is named "loss", or None."""
     named = (metric for metric in model.metrics if metric.name == "loss")
     return next((metric for metric in named if values.is_a(metric, "Mean")), None)
 

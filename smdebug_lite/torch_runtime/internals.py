@@ -15,6 +15,8 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
+is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 # Empty for as long as there is no process group, which is far quicker to see than `is_initialized`.
@@ -67,3 +69,10 @@ def run_while_compiling(function: Function) -> Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor within the wrappers of torch.func. Under vmap that is the whole batch."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor

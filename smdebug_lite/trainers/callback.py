@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from smdebug_lite.auto import watching
 from smdebug_lite.auto.live_findings import Callback
-from smdebug_lite.core.faults import Faults
-from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.trainers.trainer_steps import TrainerSteps
+from smdebug_lite.pytorch.trainers.steps import TrainerEvents, TrainerSteps
 
 
-class BaseCallback:
+class BaseCallback(TrainerEvents):
     """Takes the arguments of `smdebug_lite.watch`, less the model.
 
     `hook` is the latest training's hook. Before the first, it is one that records nothing.
@@ -37,16 +35,10 @@ class BaseCallback:
         # A wrong option raises now, and not once the data and the model have been loaded.
         self.hook: Any = self._watch(nn.Module(), out_dir, {**options, "dry_run": True})
 
-    @property
-    def _faults(self) -> Faults:
-        return self.hook._faults
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_training": False}  # A hook's copy records nothing.
 
-    def _begin(
-        self, model: nn.Module, global_step: Callable[[], int], is_last_pass: Callable[[], bool]
-    ) -> None:
+    def _begin(self, model: nn.Module, global_step: Callable[[], int]) -> None:
         """Training that has made steps already goes on in their run, if it is in the folder."""
         if not self._training:
             out_dir, options = self._out_dir, self._options
@@ -54,18 +46,7 @@ class BaseCallback:
                 options = {**options, "resume": True}
                 out_dir = out_dir if self.hook.dry_run else self.hook.out_dir
             self.hook, self._training = self._watch(model, out_dir, options), True
-        self._tell(TrainerSteps.follow, global_step, is_last_pass)
-
-    def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
-        """Call a method of `TrainerSteps`. A hook that is idle or closed ignores it."""
-        session = self.hook._session
-        result = self._faults.attempt(event, session.adapter, *args) if session.flight else None
-        self._faults.raise_if_strict()
-        return result
-
-    def _save_metrics(self, metrics: Iterable[tuple[str, Any]], mode: ModeKeys) -> None:
-        numbers = (m for m in metrics if type(m[1]) is float or self.hook._is_one_number(m[1]))
-        self._tell(TrainerSteps.save_metrics, numbers, mode)
+        self._tell(TrainerSteps.follow, global_step)
 
     def _end(self, error: BaseException | None = None) -> None:
         if self._training:

@@ -5,10 +5,11 @@ Trainer(callbacks=[WatchCallback("runs/a")])
 
 from lightning.pytorch import Callback
 
-from smdebug_lite.trainers.lightning_events import LightningEvents
+from smdebug_lite.pytorch.trainers.lightning import LightningEvents
+from smdebug_lite.trainers.callback import BaseCallback
 
 __all__ = ["WatchCallback"]
 
 
-class WatchCallback(LightningEvents, Callback):
+class WatchCallback(LightningEvents, BaseCallback, Callback):
     """Does what `smdebug_lite.watch` does, for each `fit()`. See docs/trainers.md."""

@@ -103,6 +103,12 @@ class Vitals:
         self.steps: np.ndarray = np.concatenate([rows["step"] for rows in ids])[self._order]
         self.timestamps: np.ndarray = times[self._order] / 1e6
 
+    @property
+    def splits(self) -> np.ndarray:
+        """For each row of evaluations, the name of the data that it was made on."""
+        names = np.array([layout.split or EVALUATION for layout, _ in self._blocks], object)
+        return np.repeat(names, [len(rows) for _, rows in self._blocks])[self._order]
+
     def __len__(self) -> int:
         return len(self.steps)
 
@@ -135,7 +141,26 @@ class Vitals:
         index = pandas.Index(self.steps, name="step")
         if self.table in (PARAMETERS, ACTIVATIONS):
             index = pandas.MultiIndex.from_product([index, self.layers], names=["step", "layer"])
-        return pandas.DataFrame({c: self[c].reshape(-1) for c in self.columns}, index=index)
+        columns = {column: self[column].reshape(-1) for column in self.columns}
+        splits = {"split": self.splits} if self.table == EVALUATION else {}
+        return pandas.DataFrame(columns | splits, index=index)
+
+
+def evaluation_means(tables: Iterable[Vitals]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """By split: the steps after which it was evaluated, and each time's mean over its rows."""
+    parts = [
+        (t.splits, t.steps, t["loss"], t["rows"] if "rows" in t.columns else np.ones(len(t)))
+        for t in tables
+    ]
+    splits, steps, losses, sizes = (np.concatenate(column) for column in zip(*parts, strict=True))
+    sizes, means = np.nan_to_num(sizes.astype(float), nan=1), {}
+    for split in dict.fromkeys(splits.tolist()):
+        own = splits == split
+        each, group = np.unique(steps[own], return_inverse=True)
+        with np.errstate(all="ignore"):
+            totals = np.bincount(group, losses[own] * sizes[own])
+            means[split] = each, totals / np.bincount(group, sizes[own])
+    return means
 
 
 class VitalsFollower:
@@ -213,7 +238,7 @@ def _thinned(rows: np.ndarray, in_a_row: int, most: int) -> np.ndarray:
 
 
 def _kind(layout: Layout) -> tuple[Any, ...]:
-    return layout.columns, layout.layers, layout.parts, layout.group
+    return layout.columns, layout.layers, layout.parts, layout.group, layout.split
 
 
 def _join(rows: list[np.ndarray]) -> np.ndarray:

@@ -37,6 +37,8 @@ class Anomalies:
         self._recovered, self._bad_step = True, -1
         self._bad_losses = self._skips = 0
         self._held: Origin | None = None
+        self._state_is_spoiled = False
+        self._optimizer = 0  # Of the latest step.
         self._most_seconds = math.inf
 
     def examine(self, step: Step) -> None:
@@ -52,6 +54,10 @@ class Anomalies:
                 self._report(step, Symptom.LOSS)
             elif self._bad_losses == 1 and self._may_report(number) and self._budget.can_afford():
                 self._held = self._ask(step, self._incidents.access.origin_to_hold)
+                if self._held and self._held.incident.phase == "batch":  # No scale made that.
+                    self._report(step, Symptom.LOSS)
+                else:
+                    self.check_state(number)
         elif step.gradient_norm == math.inf or step.skipped is True:
             counts = self._skips >= _SCALED_GRADIENTS or not step.scaled
             if (
@@ -71,9 +77,25 @@ class Anomalies:
             self._report(unfinished, Symptom.LOSS, only_if_placed=True)
         elif last := self._incidents.steps_before(None, 1):
             self._report(last[0], Symptom.LAST_UPDATE)
+        self.check_state(self._incidents.step)
+
+    def check_state(self, step: int) -> None:
+        """Look at what a skipped or a last step can spoil unseen, such as batch statistics."""
+        if not self._recovered or self._state_is_spoiled:
+            return
+        start = perf_counter()
+        if found := self._incidents.access.spoiled_state():
+            name, kind = found
+            message, self._state_is_spoiled = f"{name} holds {kind}.", True
+            if self._bad_step >= 0:
+                message += f" The loss was not finite at step {self._bad_step}."
+            incident = Incident("non_finite", step, message, "state", name, {"value": kind})
+            self._incidents.report(incident)
+        self._budget.charge(perf_counter() - start)
 
     def look_for_spike(self, step: Step, loss: float, norm: float, before_update: bool) -> None:
         """Take in a step's loss and norm, each once. One that is not known now is NaN."""
+        self._optimizer = step.optimizer
         if (spikes := self._spikes.get(step.optimizer)) is None:
             spikes = self._spikes[step.optimizer] = Spikes(factor=3), Spikes(factor=10)
         in_loss = spikes[0].is_spike(loss)
@@ -106,9 +128,9 @@ class Anomalies:
         """
         nearly = self._bad_losses >= _SCALED_LOSSES - 1 or self._skips >= _SCALED_GRADIENTS - 1
         non_finite = self._may_report(step) and (nearly or not scaled)
-        if 0 not in self._spikes or self._after_spike.is_on(step):
+        if not (spikes := self._spikes.get(self._optimizer)) or self._after_spike.is_on(step):
             return non_finite, math.inf, math.inf
-        return non_finite, self._spikes[0][0].limit(), self._spikes[0][1].limit()
+        return non_finite, spikes[0].limit(), spikes[1].limit()
 
     def _may_report(self, step: int) -> bool:
         # Until the job has recovered it is the same fault; and replays are costly.
@@ -134,6 +156,10 @@ class Anomalies:
             return
         self._recovered, self._bad_step, self.is_troubled = False, number, True
         self._after_origin.allows(number)
+        if self._skips > 1:
+            origin.incident.message += (
+                f" The loss scaler had skipped {self._skips} updates in a row."
+            )
         if origin.incident.evidence.get(BEGAN_HERE) is False:
             return self._incidents.report(origin.incident)
         is_over = symptom is Symptom.LAST_UPDATE

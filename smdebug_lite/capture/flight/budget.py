@@ -51,6 +51,7 @@ class Budget:
         self._earned = self._spent = 0.0
         self._layer_bytes = 0
         self._least_spacing = 1
+        self.passes = 1  # Gradients are measured after each backward pass of a step.
 
     def spacing(self, probe: str) -> int:
         """Every how many steps a probe runs at present."""
@@ -132,13 +133,14 @@ class Budget:
             probe = self._probes[name]
             if probe.seconds is None:
                 continue
-            spacing = probe.seconds / max(left * part, 1e-12)
+            seconds = probe.seconds * (self.passes if name == GRADIENTS else 1)
+            spacing = seconds / max(left * part, 1e-12)
             if spare > 0 and self._steps < _EARLY_STEPS:
-                paid = max(self._steps, _FIRST_STEPS) * probe.seconds / (_EARLY_PART * spare)
+                paid = max(self._steps, _FIRST_STEPS) * seconds / (_EARLY_PART * spare)
                 spacing = min(spacing, max(paid, self._steps / _EARLY_RUNS[name] / 2))
             least = 1 if name == GRADIENTS else self._least_spacing
             probe.spacing = max(_power_of_two(spacing), least)
-            left -= min(probe.seconds / probe.spacing, left * part)
+            left -= min(seconds / probe.spacing, left * part)
 
 
 def _allowance(step_seconds: float) -> float:

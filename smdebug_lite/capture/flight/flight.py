@@ -11,7 +11,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,14 @@ from smdebug_lite.capture.recorder import OpenStep
 from smdebug_lite.core.clock import EPOCH_OFFSET_NS, now_us, unix_us
 from smdebug_lite.core.records import StepId
 from smdebug_lite.core.values import to_bool, to_float, to_int
-from smdebug_lite.core.vitals import EVALUATION_LAYOUT, STEP_LAYOUT, Incident, Layout, StepVitals
+from smdebug_lite.core.vitals import (
+    EVALUATION,
+    EVALUATION_LAYOUT,
+    STEP_LAYOUT,
+    Incident,
+    Layout,
+    StepVitals,
+)
 from smdebug_lite.exceptions import SMDebugValueError
 from smdebug_lite.profiler.inbox import this_thread
 from smdebug_lite.profiler.session import Profiler
@@ -38,12 +45,14 @@ from smdebug_lite.storage.vitals import row_type
 # Memory is read at least this often, and 32 times in each doubling of a run that is shorter.
 _MEMORY_SECONDS, _MAX_QUIET_STEPS = 0.1, 64
 _MAX_WAITING_STEPS = 1024
+_MAX_SPLITS = 32
 
 
 class Listener:
     """Whoever wants to hear of the job as it goes. For its next step, it calls `changes.note`."""
 
     wants_vitals = False
+    stops_at_non_finite = False  # Then it is worth a wait for the device before each update.
 
     def on_vitals(self, vitals: dict[str, float]) -> None:
         """A training step's vitals, with "step". On the training thread, if `wants_vitals`."""
@@ -71,6 +80,7 @@ class FlightOptions:
     upload_batches: bool = False
     max_capture_bytes: int = 1 << 30
     stall_seconds: float = 60
+    ignore: Any = None
 
     def __post_init__(self) -> None:
         given, self.overhead_budget = (
@@ -112,6 +122,8 @@ class Flight:
         self._log, self._profiler, self._listener = log, profiler, listener
         self._layout, self._thread = STEP_LAYOUT, this_thread.identity
         self._ended: list[tuple[Any, ...]] = []
+        self._splits: dict[str, Layout] = {}
+        self.waits_for_gradients = listener.stops_at_non_finite
         self._making_rows = threading.Lock()
         self._memory, self._memory_due = (math.nan, math.nan), 0
         if log and not listener.wants_vitals:
@@ -140,6 +152,7 @@ class Flight:
             *(number, mode_step, step.began, step.probe_seconds, step.share, step.data_seconds),
             *(step.loss, step.has_loss, step.learning_rate, step.gradient_norm, *self._memory),
             *(step.optimizer, step.skipped, step.stale_gradients, step.norm_after_clipping),
+            *step.losses,
         )
         self._ended.append(
             ((step.at, step.began, step.marks, self._thread), step.device_times, values)
@@ -161,10 +174,14 @@ class Flight:
             self.make_rows()
             self._layout, self.anomalies.norms_are_of_shards = layout, layout.parts > 1
 
-    def add_evaluation(self, global_step: int, step: int, loss: float) -> None:
-        """Record an evaluation batch's loss. `step` is the latest training step."""
-        if self._log:
-            self._log.add(EVALUATION_LAYOUT, (global_step, step, now_us(), (loss,)))
+    def add_evaluation(
+        self, global_step: int, step: int, loss: float, rows: int = 1, split: str = EVALUATION
+    ) -> None:
+        """Record the loss of an evaluation batch. `step` is the latest training step."""
+        if split not in self._splits and len(self._splits) < _MAX_SPLITS:
+            self._splits[split] = replace(EVALUATION_LAYOUT, split=split)
+        if self._log and split in self._splits:
+            self._log.add(self._splits[split], (global_step, step, now_us(), (loss, rows or 1)))
 
     def add_layers(self, layout: Layout, step: Step, values: np.ndarray) -> None:
         """Record a row of the table of parameters or of activations, by layer and column."""
@@ -191,7 +208,7 @@ class Flight:
         # Where the batch is fetched within a compiled step, the wait is a part of that.
         within = total - parts[:, DATA] - parts[:, INFERENCE:COMMUNICATION].sum(1)
         parts[:, DATA] = np.where(waited < 0, parts[:, DATA], np.minimum(waited, within))
-        columns = table[:, 6:10], total, parts[:, :-1], table[:, 10:15], parts[:, -1], table[:, 15]
+        columns = table[:, 6:10], total, parts[:, :-1], table[:, 10:15], parts[:, -1], table[:, 15:]
         rows = np.empty(len(ended), row_type(self._layout))
         rows["global_step"], rows["step"] = numbers, steps
         rows["time_us"] = began * 1e6 + EPOCH_OFFSET_NS / 1000
@@ -209,9 +226,9 @@ class Flight:
         return rows
 
     def _tell_vitals(self) -> None:
-        rows = self.make_rows()
+        rows, several = self.make_rows(), self._layout.columns[len(StepVitals._fields) :]
         for _, step, _, values in () if rows is None else rows.tolist():
-            named = zip(StepVitals._fields, values.tolist(), strict=True)
+            named = zip((*StepVitals._fields, *several), values.tolist(), strict=True)
             measured = {name: value for name, value in named if value == value or name == "loss"}
             if not measured.pop("has_loss"):
                 del measured["loss"]

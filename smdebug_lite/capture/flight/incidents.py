@@ -10,6 +10,8 @@ import traceback
 from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from smdebug_lite.capture.flight.log import FlightLog
 from smdebug_lite.capture.flight.model_access import Group, ModelAccess, Step
 from smdebug_lite.capture.flight.triggers import CoolDown, Slowdown
 from smdebug_lite.capture.recorder import OpenStep
+from smdebug_lite.core.log import logger
 from smdebug_lite.core.threads import HiddenThread, running
 from smdebug_lite.core.vitals import Incident
 
@@ -26,6 +29,11 @@ _STEPS_KEPT = 33
 # A script that searches for its largest batch, say, runs out of memory again and again.
 _MOST_OF_A_KIND = 10
 _STALL_FACTOR, _POLL_SECONDS = 20, 1.0
+# A rank that is ended after it has stood still for so long says where.
+_STANDSTILL_SECONDS = 3.0
+# So many writes to a weight with no step are updates that we cannot see.
+_UNWATCHED_WRITES = 20
+_LIBRARY = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]), "<frozen")
 _OUT_OF_MEMORY_TYPES = ("OutOfMemoryError", "ResourceExhaustedError", "MemoryError")
 
 
@@ -54,6 +62,8 @@ class Incidents:
         self._counts: Counter[str] = Counter()
         self._reported_error: int | None = None
         self._failed_in = 0, ""  # The latest exception that was seen, and the phase then.
+        self._writes: tuple[int, int] | None = None
+        self._has_stalled = False
         self._closing = threading.Event()
         self._thread = HiddenThread("stalls", self._watch_for_stalls)
 
@@ -86,12 +96,15 @@ class Incidents:
             return
         if self._failed_in[0] != id(error):
             self._failed_in = id(error), self._clock.phase_name()
+            if self._failed_in[1] == "communication":
+                self.note_standstill()
         kind, phase = type(error).__name__, self._failed_in[1].replace(BETWEEN_STEPS, "other")
         memory = kind in _OUT_OF_MEMORY_TYPES or "can't allocate memory" in str(error)[:500]
         if not (memory or fatal):
             return
         self._reported_error, shapes = id(error), self.access.batch_shapes()
         evidence: dict[str, Any] = {"error": kind, "fatal": fatal, "batch_shapes": shapes}
+        evidence |= {"interactive": True} if _is_interactive() else {}
         message = f"The job raised {kind}."
         if memory:
             shown = ", ".join(str(tuple(shape)) for shape in shapes[:3])
@@ -104,6 +117,31 @@ class Incidents:
         name = "out_of_memory" if memory else "crash"
         if fatal or self._within_limit(name):
             self.report(Incident(name, self.step, message, phase, where, evidence))
+
+    def note_standstill(self) -> None:
+        """A rank is ending, perhaps by a collective's own time limit, which may be below ours."""
+        seconds = perf_counter() - next(iter(self._clock.last_time()), perf_counter())
+        is_long = seconds > max(_STANDSTILL_SECONDS, _STALL_FACTOR * self.slowdown.usual)
+        if is_long and not self._has_stalled and self._log and self._log.attempt.world_size > 1:
+            self._stalled(seconds, at_end=True)
+
+    def note_unwatched(self, message: str) -> None:
+        """The model is being trained in a way that we cannot follow. For any thread."""
+        self._counts["unwatched"] += 1
+        if self._counts["unwatched"] == 1:
+            logger.warning("%s", message)
+            self.report(Incident("unwatched", self.step, message))
+
+    def look_for_unwatched(self) -> None:
+        """Whether the weights keep changing with no step. For any thread."""
+        before, now = self._writes, self.access.idle_writes()
+        if not (before and now and before[0] == now[0]):
+            self._writes = now
+        elif now[1] - before[1] >= _UNWATCHED_WRITES:
+            self.note_unwatched(
+                "The weights keep changing, and no training step is seen, as when a whole step is "
+                "compiled. Those updates are not checked. Call hook.mark_step() where each begins."
+            )
 
     def close(self) -> None:
         """End the thread that watches for stalls, and hold nothing of the model."""
@@ -122,22 +160,21 @@ class Incidents:
         return max(factor * self.stall_seconds, _STALL_FACTOR * self.slowdown.usual)
 
     def _watch_for_stalls(self) -> None:
-        last, quiet_seconds, reported = self._clock.last_time(), 0.0, False
+        last, quiet_seconds = self._clock.last_time(), 0.0
         # Silence is summed from short waits, so a process that was suspended has not stalled.
         while not self._closing.wait(pause := min(_POLL_SECONDS, self._stall_limit() / 4)):
+            self.look_for_unwatched()
             if (position := self._clock.last_time()) != last:
-                last, quiet_seconds, reported = position, 0.0, False
+                last, quiet_seconds, self._has_stalled = position, 0.0, False
                 continue
             quiet_seconds += pause
-            if quiet_seconds >= self._stall_limit() and not reported:
-                reported = True
+            if quiet_seconds >= self._stall_limit() and not self._has_stalled:
                 self._stalled(quiet_seconds)
 
-    def _stalled(self, seconds: float) -> None:
-        phase = self._clock.phase_name()
+    def _stalled(self, seconds: float, at_end: bool = False) -> None:
+        phase, self._has_stalled = self._clock.phase_name(), True
         resting = phase == BETWEEN_STEPS
-        interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-        if (resting and (interactive or not self.slowdown.seen)) or not self._log:
+        if (resting and (_is_interactive() or not self.slowdown.seen)) or not self._log:
             return
         # All are walked before any file is read, which would let the threads run on.
         walked = {i: list(traceback.walk_stack(f)) for i, f in sys._current_frames().items()}
@@ -157,16 +194,29 @@ class Incidents:
             f"The job has not moved for {seconds:.3g} s, {place}.",
             "other" if resting else phase,
             _users_line(stacks[self._clock.thread]),
-            {"seconds": seconds, "between_steps": resting, "pid": os.getpid()},
+            {"seconds": seconds, "between_steps": resting, "pid": os.getpid(), "at_end": at_end},
         )
         self.report(incident, text=text)
 
 
+def users_frames(frame: FrameType | None) -> list[FrameType]:
+    """Those of a stack that lie in no installed package, the innermost first."""
+    frames = (each for each, _ in traceback.walk_stack(frame))
+    return [each for each in frames if _is_users(each.f_code.co_filename)]
+
+
+def _is_users(file_name: str) -> bool:
+    return not file_name.startswith(_LIBRARY) and "site-packages" not in file_name
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
+
+
 def _users_line(frames: list[traceback.FrameSummary]) -> str | None:
     """The innermost place that lies in no installed package, as "train.py:12 in load"."""
-    library = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]), "<frozen")
     for frame in reversed(frames):
-        if not frame.filename.startswith(library) and "site-packages" not in frame.filename:
+        if _is_users(frame.filename):
             file_name = frame.filename.replace("\\", "/").rpartition("/")[2]
             return f"{file_name}:{frame.lineno} in {frame.name}"
     return None

@@ -24,6 +24,8 @@ Group = tuple[Mapping[str, Any], bool]
 # A tensor's cell: mean, std, min, max, the share of dead units, and the shares of values near
 # 1 or -1 and near 0.
 PARTS = 7
+# Fewer rows, as in the call for one state of a game, cannot show that a unit is always off.
+LEAST_ROWS = 3
 
 
 class Step:
@@ -39,6 +41,7 @@ class Step:
 
     loss = learning_rate = gradient_norm = math.nan
     has_loss = skipped = stale_gradients = norm_after_clipping = False
+    losses: Sequence[float] = ()  # Where it has several, for the further columns of its layout.
     optimizer = 0
     memory = math.nan, math.nan
     probe_seconds = 0.0  # Our own work within its forward pass.
@@ -87,6 +90,14 @@ class ModelAccess:
     def gradient_norms(self, steps: Sequence[Any]) -> tuple[Sequence[str], np.ndarray]:
         """The parameters' names, and a row of their gradients' norms for each step."""
         return (), np.empty((len(steps), 0), np.float32)
+
+    def spoiled_state(self) -> tuple[str, str] | None:
+        """A weight or a buffer that no loss need show, with what it holds that is not finite."""
+        return None
+
+    def idle_writes(self) -> tuple[int, int] | None:
+        """Between steps: which is the latest, and a weight's count of writes. For any thread."""
+        return None
 
     def has_bad_gradient(self, step: Any) -> bool:
         """Asked where the norm is infinite, which overflows sooner than the values do."""

@@ -129,7 +129,8 @@ class LossNotDecreasing(_LossRule):
 
     It compares single values, so a noisy loss needs a larger `num_steps`. A rise within
     `increase_threshold_percent` is forgiven once, and the next check must beat the value before it.
-    `GLOBAL` and `TRAIN` mean the training loss; `EVAL` compares evaluations.
+    `GLOBAL` and `TRAIN` mean the training loss; `EVAL` compares evaluations. Keras' `loss` is a
+    mean that starts anew with each epoch, so after the first only the epochs' ends are compared.
     """
 
     collection_names: list[str] | None = names(None, "Further collections of losses.")
@@ -156,6 +157,8 @@ class LossNotDecreasing(_LossRule):
             raise SMDebugValueError("mode must be TRAIN, EVAL or GLOBAL.")
         # For each loss: the value to beat and its step, the last check, and whether that forgave.
         self._marks: dict[Key, tuple[float, int, int, bool]] = {}
+        # The latest value of a running mean, and the step at which its epoch began.
+        self._running: dict[Key, tuple[Saved, float, int]] = {}
 
     def selection(self) -> tuple[list[str], list[str]]:
         collections, regexes = self.collection_names or [], self.tensor_regex or []
@@ -164,8 +167,32 @@ class LossNotDecreasing(_LossRule):
         return ["losses", *collections], regexes or [LOSS_PATTERN]
 
     def on_training(self, tensor: Saved, loss: float) -> None:
-        if self.mode is not ModeKeys.EVAL:
+        if self.mode is ModeKeys.EVAL:
+            return
+        batch, earlier = self._batch_number(tensor), self._running.pop(tensor.key, None)
+        began = None if batch is None else tensor.at.mode_step - batch
+        if earlier and earlier[2] != began:
+            self._compare(earlier[0], earlier[1], earlier[0].at.mode_step)
+        if began:
+            last = Saved(tensor.name, tensor.worker, tensor.at, None, None)
+            self._running[tensor.key] = last, loss, began
+        else:
             self._compare(tensor, loss, tensor.at.mode_step)
+
+    def finish(self) -> None:
+        super().finish()
+        for last, loss, _ in self._running.values() if self.source.ended else ():
+            self._compare(last, loss, last.at.mode_step)
+
+    def _batch_number(self, tensor: Saved) -> int | None:
+        """Within its epoch, if this is Keras' running mean."""
+        if tensor.name != "loss" or not self.source.trial.has_tensor("batch"):
+            return None
+        batches = self.source.trial.tensor("batch")
+        known = batches.prev_steps(tensor.at.step, 1)
+        if not known:
+            return None
+        return int(batches.value(known[0]).item()) + tensor.at.step - known[0]
 
     def on_evaluation(self, last: Saved, loss: float) -> None:
         if self.mode is ModeKeys.EVAL:

@@ -5,29 +5,30 @@ What the workers share is read once, however many there are.
 
 from __future__ import annotations
 
+import copy
 import re
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from smdebug_lite.core.vitals import ACTIVATIONS, EVALUATION, PARAMETERS, STEPS, Incident
+from smdebug_lite.core.vitals import ACTIVATIONS, EVALUATION, LOSS_OF, PARAMETERS, STEPS, Incident
 from smdebug_lite.detectors.detector import some
 from smdebug_lite.detectors.findings import Finding, Status, plain
 from smdebug_lite.storage.attempts import Attempt, read_attempts
 from smdebug_lite.trials.run import Run
-from smdebug_lite.trials.vitals import Vitals
+from smdebug_lite.trials.vitals import Vitals, evaluation_means
 
 # A table of layers is thinned to about this many rows.
 _MAX_ROWS = 256
 
 # While a job runs, how long the other workers get to tell their side of an incident.
 GRACE_SECONDS = 10
-_STEP_BITS = 40
+_STEP_BITS, _STARTS = 40, 9
 
 
 class Table:
@@ -57,6 +58,11 @@ class Table:
     def latest(self, share: float) -> np.ndarray:
         """A mask of the rows in the last part of the run."""
         return self.steps >= self.steps[-1] - share * (self.steps[-1] - self.steps[0])
+
+    def with_loss(self, column: str) -> Table:
+        """The rows that have one of a step's several losses, with that as their `loss`."""
+        table = Table(self._vitals, self._rows, {**self._given, "loss": self._vitals[column]})
+        return table.only(np.isfinite(table["loss"]))
 
     def only(self, chosen: np.ndarray) -> Table:
         """The rows that a mask or a list of positions chooses."""
@@ -101,6 +107,11 @@ class History:
         """`steps`, apart for each optimizer."""
         numbers = self.steps["optimizer"]
         return [self.steps.only(numbers == number) for number in np.unique(numbers)]
+
+    @cached_property
+    def named_losses(self) -> list[str]:
+        """The columns of a step that has several losses."""
+        return [column for column in self._vitals.columns if column.startswith(LOSS_OF)]
 
     @cached_property
     def parameters(self) -> Table:
@@ -191,11 +202,28 @@ class Workers:
         return [self._with_mean_loss(history) for history in firsts.values()] or self.histories[:1]
 
     @cached_property
-    def evaluations(self) -> tuple[np.ndarray, np.ndarray]:
-        """The training step and the loss of every worker's evaluation batches."""
-        tables = [history.vitals(EVALUATION) for history in self.histories]
-        losses = np.concatenate([table["loss"] for table in tables]).astype(float)
-        return np.concatenate([table.steps for table in tables]), losses
+    def evaluations(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """By split: the training steps after which all workers evaluated, and their mean loss."""
+        return evaluation_means(history.vitals(EVALUATION) for history in self.histories)
+
+    def earlier_starts(self) -> Iterator[Workers]:
+        """The job as it stood when each of its last few earlier starts had ended."""
+        numbers = sorted({attempt.number for own in self.attempts.values() for attempt in own})
+        for number in numbers[-_STARTS:-1]:
+            then = copy.copy(self)
+            vars(then).pop("latest", None)
+            pairs = self.attempts.items()
+            later = [a for _, own in pairs for a in own if a.number > number]
+            then.attempts = {name: [a for a in own if a.number <= number] for name, own in pairs}
+            until_us, until_step = min(a.start_us for a in later), min(a.first_step for a in later)
+            then.ended, then.histories = True, []
+            for now in self.histories:
+                history = History(
+                    then, now.worker, [i for i in now.incidents if i.time_us < until_us]
+                )
+                history.all_steps = now.all_steps.only(now.vitals(STEPS).global_steps < until_step)
+                then.histories += [history] * bool(history.attempt)
+            yield then
 
     def keys(self, vitals: Vitals) -> np.ndarray:
         """For each row, a number that is the same on every worker, and does not recur on a resume.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from smdebug_lite.core.vitals import Incident
+from smdebug_lite.detectors.diagnosis.backstop import non_finite_in_vitals
 from smdebug_lite.detectors.diagnosis.check import Check, Scope
 from smdebug_lite.detectors.diagnosis.histories import History, is_passed_on, named
 from smdebug_lite.detectors.findings import Finding
@@ -15,6 +16,7 @@ _NON_FINITE_ADVICE = {
     "loss": "Use a loss that takes logits, guard its log or division, and check the labels.",
     "backward": "Look for sqrt, log, a norm or a division at 0, also in a branch of `where`.",
     "optimizer": "Check the optimizer's eps and learning rate, and keep its state in float32.",
+    "state": "It stays so, and spoils evaluation. Look at that step's batch, or use bfloat16.",
     "communication": "It began on a rank that is not recorded here. Watch every rank.",
 }
 _OVERFLOW_ADVICE = "Subtract the maximum first, as softmax and logsumexp do, or clamp its input."
@@ -46,7 +48,7 @@ def _non_finite_origin(first: History) -> Finding | None:
     workers = first.workers
     reports = [(c, i) for c in workers.histories for i in c.incidents_of("non_finite")[:1]]
     if not reports:
-        return None
+        return non_finite_in_vitals(first)
     history, incident = min(reports, key=lambda report: _blame(report[1]))
     # The worker that has to replay its step may be the last to report.
     heard_all = len(reports) >= len(workers.latest) or workers.is_settled(incident)
@@ -88,6 +90,17 @@ def _out_of_memory(history: History) -> Finding | None:
     return None
 
 
+def _crash(history: History) -> Finding | None:
+    since_us = history.attempt.start_us if history.attempt else 0
+    for incident in history.incidents_of("crash")[-1:]:
+        # In a notebook, the latest error may be that of any cell.
+        is_aside = incident.evidence.get("interactive") and incident.phase == "other"
+        if incident.time_us >= since_us and not is_aside:
+            more = f" It was at {incident.where}." * bool(incident.where)
+            return finding_of(history, "Crash", incident, "Read the job's traceback.", more)
+    return None
+
+
 def went_on(history: History, incident: Incident) -> bool:
     """Whether the worker has made a later step."""
     return bool((history.all_steps.steps > incident.step).any())
@@ -99,3 +112,4 @@ NON_FINITE_ORIGIN = Check(
 OUT_OF_MEMORY = Check(
     "OutOfMemory", "The job ran out of memory.", _out_of_memory, scope=Scope.WORKER
 )
+CRASH = Check("Crash", "An exception ended the job.", _crash, scope=Scope.WORKER)

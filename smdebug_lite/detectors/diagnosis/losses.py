@@ -37,7 +37,10 @@ class Curve:
 
 def curves(history: History) -> list[Curve]:
     """A curve for each optimizer that has losses."""
-    tables = [turn.only(turn["has_loss"] == 1) for turn in history.turns]
+    several = [history.steps.with_loss(column) for column in history.named_losses]
+    shared = np.concatenate([np.empty(0), *(table.steps for table in several)])
+    alone = ((turn["has_loss"] == 1) & ~np.isin(turn.steps, shared) for turn in history.turns)
+    tables = [*map(Table.only, history.turns, alone), *several]
     tables = [table for table in tables if len(table)]
     # Optimizers that follow each other are stages; ones that take turns are adversaries.
     ends = [(table.steps[0], table.steps[-1]) for table in tables]
@@ -54,7 +57,7 @@ def is_stuck(history: History) -> bool:
 def _makes_its_targets(history: History) -> bool:
     """Rollouts, a teacher or a target network: calls without gradients that are no evaluation."""
     infers = history.all_steps["inference_seconds"] > 0
-    if infers.sum() < 2 or len(history.workers.evaluations[0]):
+    if infers.sum() < 2 or history.workers.evaluations:
         return False
     return bool(infers[0] or infers.mean() > 0.5)
 
@@ -99,8 +102,13 @@ def _rise(history: History, curve: Curve, start: float) -> tuple[int, str] | Non
     ends_high = len(loss) > 5 and high[-5:].all() and curve.level(-5) > 10 * start
     if history.ended and ends_high and not _is_drift(history, curve, len(loss) - 5, start):
         return len(loss) - 5, "the run ended there"
-    if not curve.steady or len(loss) < 3 * _LASTING:
+    if not curve.steady:
         return None
+    if len(loss) < 3 * _LASTING:
+        final = curve.level(-max(len(loss) // 4, 1))
+        is_lost = len(loss) >= _LASTING and final > 0.8 * start and loss.max() > 10 * start
+        outcome = f"it ended at {final:.4g}, which is no better than the start"
+        return (int(np.argmax(high)), outcome) if is_lost and history.ended else None
     # A blow-up may also kill the units, and leave the loss at the level of a guess.
     levels = np.median(in_blocks(loss, _LASTING), 1)
     best, final = float(levels.min()), curve.level(-2 * _LASTING)
@@ -131,6 +139,7 @@ def _diverged(history: History, curve: Curve, row: int, outcome: str) -> Finding
     loss, rates = curve.loss, curve.table["learning_rate"]
     before = in_blocks(loss[:row], 10)
     usual = float(np.median(before, 1).min()) if len(before) > 1 else float(loss[0])
+    usual = float(loss[0]) if usual > 3 * loss[0] > 0 else usual  # It soared from the first step.
     calm = np.flatnonzero(loss[:row] <= usual + 2 * abs(usual))
     onset = int(calm[-1]) + 1 if len(calm) else min(row, 1)
     peak, rate, earlier = loss[onset:].max(), rates[onset], rates[max(onset - _LASTING, 0)]
@@ -210,10 +219,25 @@ def _spikes(curve: Curve, ended: bool) -> list[int]:
     return rows
 
 
+def _zero_loss(history: History) -> Finding | None:
+    for curve in curves(history):
+        # Centred advantages give a loss of 0 too, but they come from rollouts, and have a gradient.
+        learns = not curve.steady and (curve.table["gradient_norm"] > 0).any()
+        if len(curve.loss) >= 5 and not (curve.loss.any() or learns):
+            message = f"The loss is exactly 0 on all {len(curve.loss):,} steps, from the first."
+            advice = (
+                "Look for a softmax over one unit, labels that are all masked, or an output that "
+                "is compared with itself."
+            )
+            return history.issue("ZeroLoss", curve.table.steps[0], "loss", message, advice)
+    return None
+
+
 def _capture_near(history: History, step: int, reach: int) -> str:
     near = [i for i in history.incidents_of("spike") if abs(i.step - step) <= reach]
     return saved_note(near[0]) if near else ""
 
 
 DIVERGENCE = Check("Divergence", "The loss rose, and stayed up or overflowed.", _divergence, 1)
+ZERO_LOSS = Check("ZeroLoss", "The loss is exactly 0 from the first step.", _zero_loss, 5, 20)
 LOSS_SPIKE = Check("LossSpike", "The loss jumped far out of its noise.", _loss_spike, _LASTING + 2)

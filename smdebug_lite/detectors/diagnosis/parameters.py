@@ -106,17 +106,23 @@ def _routed(history: History, reached: np.ndarray) -> set[str]:
 
 
 def _not_updated(history: History) -> Finding | None:
+    for incident in history.incidents_of("no_update"):
+        if not (history.all_steps.steps >= incident.step).any():
+            advice = "Check the condition around optimizer.step(), and that it is called at all."
+            return history.issue("NotUpdated", incident.step, "optimizer", incident.message, advice)
     table = history.parameters
-    if len(table) < _LEAST_SAMPLES:
+    if len(history.steps) < (20 if history.ended else 500) or len(table) < _LEAST_SAMPLES:
         return None
     # Rounding alone leaves some gradient on a parameter that has no effect.
-    pulled = (table["gradient_norm"] > 1e-5 * table["weight_norm"] + 1e-7).sum(0)
-    stuck = _unchanged(history) & (pulled >= max(_LEAST_SAMPLES, len(table) / 4))
+    pulled = table["gradient_norm"] > 1e-5 * table["weight_norm"] + 1e-7
+    stuck = _unchanged(history) & (pulled.sum(0) >= max(_LEAST_SAMPLES, len(table) / 4))
     left_out = stuck & ~(table["optimized"] == 1).any(0)
+    # Of a large embedding, the elements that are compared may all lie in unused rows.
+    stuck &= (table["update_ratio"] == 0).sum(0) >= _LEAST_SAMPLES
     chosen = left_out if left_out.any() else stuck
     names = [name for name in compress(table.layers, chosen) if not IDLE.search(name)]
     if not names:
-        return None
+        return _updates_stopped(history, pulled)
     message = f"{some(names)} got gradients, but never changed."
     advice = (
         "Check its group's learning rate, that zero_grad() does not come between backward() and "
@@ -131,6 +137,22 @@ def _not_updated(history: History) -> Finding | None:
     evidence = {"parameters": names[:_NAMES_LISTED], "parameter_count": len(names)}
     where = layer_of(names[0])
     return history.issue("NotUpdated", table.steps[0], where, message, advice, **evidence)
+
+
+def _updates_stopped(history: History, pulled: np.ndarray) -> Finding | None:
+    """No weight changes any more, though gradients come and the learning rate is as it was."""
+    table, steps = history.parameters, history.steps
+    moved = np.flatnonzero((table["update_ratio"] > 0).any(1))
+    if not len(moved) or (first := moved[-1] + 1) > len(table) - _LEAST_SAMPLES:
+        return None
+    step, rates = table.steps[first], steps["learning_rate"]
+    since = steps.steps >= step
+    still = (pulled & (table["update_ratio"] == 0))[first:].any(1).all()
+    if not still or since.sum() < len(steps) / 10 or (rates[since] < 1e-3 * rates.max()).any():
+        return None
+    message = f"No weight has changed since step {step}, though gradients keep coming."
+    advice = "Look for a model or an optimizer that was replaced there, or a skipped step()."
+    return history.issue("NotUpdated", step, "optimizer", message, advice)
 
 
 def _vanishing_gradients(history: History) -> Finding | None:
@@ -177,7 +199,7 @@ NO_GRADIENT = Check(
     "NoGradient", "Trainable parameters get no gradient.", _no_gradient, 20, 500, PARAMETERS
 )
 NOT_UPDATED = Check(
-    "NotUpdated", "Parameters get gradients and never change.", _not_updated, 20, 500, PARAMETERS
+    "NotUpdated", "Parameters get gradients and never change.", _not_updated, table=PARAMETERS
 )
 VANISHING_GRADIENTS = Check(
     "GradientsVanish",

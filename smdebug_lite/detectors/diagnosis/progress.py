@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
 
 import numpy as np
 
-from smdebug_lite.core.vitals import EVALUATION, STEPS
+from smdebug_lite.core.vitals import EVALUATION
 from smdebug_lite.detectors.diagnosis.check import (
     Check,
     Scope,
@@ -16,11 +15,11 @@ from smdebug_lite.detectors.diagnosis.check import (
     longest_run,
     medians,
 )
+from smdebug_lite.detectors.diagnosis.evaluations import evaluations, loss_on
 from smdebug_lite.detectors.diagnosis.histories import History
 from smdebug_lite.detectors.diagnosis.losses import Curve, curves
 from smdebug_lite.detectors.findings import Finding
 
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 _LEAST_EVALUATIONS = 5
 
 
@@ -115,31 +114,15 @@ def _starts_untrained(history: History) -> bool:
     return bool(abs(excess) < 2.5 / math.sqrt(table.sizes[weight]))
 
 
-def evaluations(history: History) -> tuple[np.ndarray, np.ndarray]:
-    """The training steps after which the model was evaluated, and the mean loss of each time."""
-    steps, losses = history.workers.evaluations
-    if not len(steps):
-        steps, losses = _logged_evaluations(history)
-    finite = np.isfinite(losses)
-    steps, group = np.unique(steps[finite], return_inverse=True)
-    return steps, np.bincount(group, losses[finite]) / np.bincount(group)
-
-
-def _logged_evaluations(history: History) -> tuple[np.ndarray, np.ndarray]:
-    own, scalars = history.vitals(STEPS), history.workers.run.scalars
-    for name in sorted(scalars):
-        series = scalars[name].get(history.worker)
-        if series and len(own) and "loss" in name.lower() and _HELD_OUT.search(name):
-            blocks = list(series.since(0))
-            at = np.concatenate([rows["step"] for rows in blocks])
-            before = np.searchsorted(own.global_steps, at, "right") - 1
-            losses = np.concatenate([rows["value"] for rows in blocks]).astype(float)
-            return own.steps[np.maximum(before, 0)], losses
-    return np.empty(0, int), np.empty(0)
-
-
 def _overfitting(history: History) -> Finding | None:
-    steps, losses = evaluations(history)
+    found = (_overfitting_on(history, name, *each) for name, each in evaluations(history).items())
+    return next(filter(None, found), None)
+
+
+def _overfitting_on(
+    history: History, split: str, steps: np.ndarray, losses: np.ndarray
+) -> Finding | None:
+    steps, losses = steps[np.isfinite(losses)], losses[np.isfinite(losses)]
     if not history.ended:  # The latest may be half done.
         steps, losses = steps[:-1], losses[:-1]
     steady = [curve for curve in curves(history) if curve.steady]
@@ -157,14 +140,15 @@ def _overfitting(history: History) -> Finding | None:
     rise, start = losses[-since:].min() - pairs[pair], max(losses[0], curve.level(0, 5))
     margin = max(0.15 * pairs[pair], 0.05 * start) * (1 if history.ended else 2)
     then, now = _training_loss(curve, steps[best]), _training_loss(curve, steps[-1])
-    if best >= len(losses) - since or rise < margin or now > 0.8 * then or losses[-1] < 1.3 * now:
+    if best >= len(losses) - since or rise <= margin or now > 0.8 * then or losses[-1] < 1.3 * now:
         return None
     message = (
-        f"The evaluation loss was best after step {steps[best]}, at {losses[best]:.4g}, and has "
+        f"{loss_on(split)} was best after step {steps[best]}, at {losses[best]:.4g}, and has "
         f"risen to {losses[-1]:.4g}, while the training loss fell from {then:.4g} to {now:.4g}."
     )
     advice = "Keep the checkpoint of that step. Stop earlier, regularize, or add data."
     evidence = {"best_loss": losses[best], "last_loss": losses[-1], "training_loss": now}
+    evidence["split"] = split
     return history.issue("Overfitting", steps[best], "evaluation", message, advice, **evidence)
 
 

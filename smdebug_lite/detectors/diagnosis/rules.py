@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -20,8 +21,9 @@ from smdebug_lite.detectors.diagnosis import (
     standstill,
 )
 from smdebug_lite.detectors.diagnosis.check import Check, Scope
+from smdebug_lite.detectors.diagnosis.coverage import LEAST_STEPS, coverage, doubt
+from smdebug_lite.detectors.diagnosis.evaluations import evaluations
 from smdebug_lite.detectors.diagnosis.histories import Workers
-from smdebug_lite.detectors.diagnosis.progress import evaluations
 from smdebug_lite.detectors.diagnosis.ranks import REPLICA_DRIFT
 from smdebug_lite.detectors.findings import Finding, Status
 from smdebug_lite.detectors.following import Pace
@@ -36,8 +38,9 @@ _BLOCKED = {"DeadUnits", "SaturatedUnits", *_STARVED}
 _EXPLAINS = {
     progress.GRADIENTS_NOT_CLEARED: {"Divergence", "LossSpike", "Overfitting", *_BLOCKED}
     - {"NoGradient", "NotUpdated"},
+    losses.ZERO_LOSS: {"Overfitting", *_BLOCKED},
     losses.DIVERGENCE: {"NonFiniteOrigin", "LossSpike", "Overfitting", *_BLOCKED},
-    incidents.NON_FINITE_ORIGIN: {"LossSpike", "ReplicaDrift", "WorkerDied", *_BLOCKED},
+    incidents.NON_FINITE_ORIGIN: {"Crash", "LossSpike", "ReplicaDrift", "WorkerDied", *_BLOCKED},
     progress.ZERO_LEARNING_RATE: {"NotUpdated", "LossNotMoving", "GradientsVanish", "ReplicaDrift"},
     ranks.REPLICA_DRIFT: {"LossNotMoving"},
     losses.LOSS_SPIKE: {"Overfitting", *_BLOCKED},
@@ -48,9 +51,10 @@ _EXPLAINS = {
     parameters.NOT_UPDATED: {"LossNotMoving"},
     progress.LOSS_NOT_MOVING: set(),
     costs.GROWING_MEMORY: {"OutOfMemory", "SlowSteps", "WorkerDied"},
-    incidents.OUT_OF_MEMORY: {"WorkerDied"},
-    standstill.WORKER_DIED: {"Stall"},
-    standstill.STALL: {"SlowSteps"},
+    incidents.OUT_OF_MEMORY: {"WorkerDied", "Crash"},
+    standstill.WORKER_DIED: {"Stall", "Crash"},
+    standstill.STALL: {"SlowSteps", "Crash"},
+    incidents.CRASH: set(),
     progress.OVERFITTING: set(),
     ranks.STRAGGLER: {"InputBound", "SlowSteps"},
     costs.INPUT_BOUND: {"SlowSteps"},
@@ -64,8 +68,6 @@ _SLACK_STEPS = 20
 
 DIAGNOSIS = "Diagnosis"
 WATCH_IT = "Record the job with smdebug_lite.watch(model), or with `smdebug-lite run`."
-
-_LEAST_STEPS = 20
 
 RULE_NAMES = tuple(CHECKS)
 
@@ -103,8 +105,10 @@ def _explains(cause: Finding, effect: Finding) -> bool:
 class Examination:
     """Reads the run once, for any number of checks."""
 
-    def __init__(self, run: Run, ended: bool) -> None:
+    def __init__(self, run: Run, ended: bool, ignore: Iterable[str] = ()) -> None:
         self._workers = Workers(run, ended)
+        attempts = (history.attempt for history in self._workers.latest if history.attempt)
+        self._ignore = {*ignore, *(entry for attempt in attempts for entry in attempt.ignore)}
         self._histories = self._workers.histories
         self.steps = max(len(history.all_steps) for history in self._histories)
 
@@ -116,7 +120,8 @@ class Examination:
             if check.scope in (Scope.JOB, Scope.ACROSS):
                 del ready[1:]
             found = [finding for history in ready if (finding := check.find(history))]
-        return min(found, key=lambda finding: finding.step or 0, default=None)
+        found = [finding.unless_accepted(self._ignore) for finding in found]
+        return min(found, key=lambda f: (f.status is Status.IGNORED, f.step or 0), default=None)
 
     def lacks(self, check: Check) -> str | None:
         """What the check would need in order to judge, if it is missing."""
@@ -130,7 +135,7 @@ class Examination:
                 f"It takes {counted(needed, 'training step')}, and there are {len(history.steps)}."
             )
         if check.table == EVALUATION:
-            few = len(evaluations(history)[0]) < 5
+            few = all(len(steps) < 5 for steps, _ in evaluations(history).values())
             return "It takes the losses of 5 evaluations." if few else None
         if check.table != STEPS and len(getattr(history, check.table)) < 5:
             return f"It takes 5 samples of the {check.table}."
@@ -138,32 +143,41 @@ class Examination:
 
     def verdict(self) -> list[Finding]:
         """See `Diagnosis`."""
-        history = self._histories[0]
-        if found := [finding for check in CHECKS.values() if (finding := self.find(check))]:
-            return fold(found)
-        steps = counted(self.steps, "training step")
-        if self.steps < _LEAST_STEPS:
-            message = f"The run has {steps}, and a diagnosis takes {_LEAST_STEPS}."
-            advice = "Train for longer." if self.steps else WATCH_IT
-            return [Finding(DIAGNOSIS, Status.NOT_ENOUGH_DATA, message, advice)]
+        found = [finding for check in CHECKS.values() if (finding := self.find(check))]
+        ignored = [finding for finding in found if finding.status is Status.IGNORED]
+        issues = [finding for finding in found if finding.status is not Status.IGNORED]
+        return [*(fold(issues) if issues else [self._without_issues(len(ignored))]), *ignored]
+
+    def _without_issues(self, ignored: int) -> Finding:
+        history, reason = self._histories[0], doubt(self._workers, self.steps)
+        covered = coverage(self._workers) if self.steps >= LEAST_STEPS else []
+        if reason:
+            advice = "" if covered else "Train for longer." if self.steps else WATCH_IT
+            message, said = " ".join([reason, *covered]), {"doubt": reason, "coverage": covered}
+            return Finding(DIAGNOSIS, Status.NOT_ENOUGH_DATA, message, advice, evidence=said)
         several = len(self._workers.latest) > 1
+        steps = counted(self.steps, "training step")
         steps += f" of {len(self._workers.latest):,} workers" * several
-        message = f"Nothing wrong was found in {steps}{'' if history.ended else ' so far'}."
+        message = f"Nothing wrong was found in {steps}{'' if history.ended else ' so far'}"
+        message = " ".join(
+            [f"{message}{f', but for {ignored} ignored' * bool(ignored)}.", *covered]
+        )
         checks = (check for check in CHECKS.values() if several or check.scope is not Scope.ACROSS)
         unchecked = {check.name: lack for check in checks if (lack := self.lacks(check))}
-        if unchecked and history.ended:
-            message += f" There was too little to judge {', '.join(unchecked)}."
         spikes = (i for c in self._histories for i in c.incidents_of("spike"))
         saved = sorted({spike.step for spike in spikes if spike.batch_saved})
         if saved:
             message += f" The batch of a brief spike was saved at step {saved[0]}"
             message += f", and {len(saved) - 1} more." if saved[1:] else "."
         evidence = {"steps": self.steps, "unchecked": unchecked, "batches_saved_at": saved}
-        return [Finding(DIAGNOSIS, Status.NO_ISSUES_FOUND, message, evidence=evidence)]
+        evidence["coverage"] = covered
+        return Finding(DIAGNOSIS, Status.NO_ISSUES_FOUND, message, evidence=evidence)
 
 
 class _OfVitals(Detector):
     """Examines the vitals as they grow, and all of them at the end."""
+
+    ignore: Sequence[str] = ()  # Besides what the job itself was told to.
 
     def set_up(self) -> None:
         self.pace = Pace(_REST_FACTOR)
@@ -171,11 +185,11 @@ class _OfVitals(Detector):
     def caught_up(self) -> None:
         if self.source.is_followed and not self.source.ended and self.pace.is_due():
             with self.pace.working():
-                self.examine(Examination(self.source.run, ended=False))
+                self.examine(Examination(self.source.run, False, self.ignore))
 
     def finish(self) -> None:
         self.source.run.vitals.hold_all()
-        self.examine(Examination(self.source.run, self.source.ended))
+        self.examine(Examination(self.source.run, self.source.ended, self.ignore))
 
     def examine(self, examination: Examination) -> None:
         """Take in the run as it is now."""

@@ -31,11 +31,11 @@ def _stall(first: History) -> Finding | None:
         _Report(c, incident) for c in workers.histories for incident in c.incidents_of("stall")
     ]
     standing = _standing(workers)
-    if standing and (death := _worker_died(first)):
+    if standing and (death := _death(workers)):
         return _waiting(standing, str(death.worker))
     if standing and (found := _hang(workers, standing)):
         return found
-    own = [stall for stall in stalls if not is_passed_on(stall.incident)]
+    own = [s for s in stalls if not (is_passed_on(s.incident) or s.incident.evidence.get("at_end"))]
     for history, incident in sorted(own, key=lambda stall: stall.incident.step):
         over = went_on(history, incident)
         # A long pause between steps may be a checkpoint, or the script's work after training.
@@ -50,7 +50,11 @@ def _stall(first: History) -> Finding | None:
 def _standing(workers: Workers) -> list[_Report]:
     """The latest stall of each worker that has made no step since."""
     latest = (_Report(c, i) for c in workers.latest for i in _of_this_start(c, "stall")[-1:])
-    return [stall for stall in latest if not went_on(*stall) and not _closed_calmly(stall.history)]
+    standing = [s for s in latest if not went_on(*s) and not _closed_calmly(s.history)]
+    # A pause that the job's end cut short was a hang only if a rank gave up waiting in it.
+    waited = (s.history for s in standing if is_passed_on(s.incident))
+    gave_up = any(_lost_its_peer(error) for history in waited for error in _fatal_errors(history))
+    return [stall for stall in standing if gave_up or not stall.incident.evidence.get("at_end")]
 
 
 def _hang(workers: Workers, standing: list[_Report]) -> Finding | None:
@@ -113,7 +117,15 @@ def _waiting(stalls: list[_Report], cause: str) -> Finding:
 
 
 def _worker_died(first: History) -> Finding | None:
-    workers = first.workers
+    if found := _death(first.workers):
+        return found
+    for then in first.workers.earlier_starts():
+        if found := _death(then):
+            return replace(found, message=f"{found.message} The job was started again.")
+    return None
+
+
+def _death(workers: Workers) -> Finding | None:
     standing = _standing(workers)
     if len(workers.latest) < 2 or _hangs_itself(workers, standing):
         return None

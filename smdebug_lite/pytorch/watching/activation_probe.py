@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from smdebug_lite.capture.flight.model_access import activation_table
+from smdebug_lite.capture.flight.model_access import LEAST_ROWS, activation_table
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.vitals import ACTIVATIONS, ActivationVitals, Layout
 from smdebug_lite.pytorch import model_calls
@@ -166,4 +166,6 @@ def _measure(tensor: Tensor, channels_first: bool) -> Tensor:
     sizes, mean = rows.abs(), rows.mean()
     shares = (sizes.amax(0) == 0, sizes > 0.99, sizes < 0.01)
     counted = [share.count_nonzero() / share.numel() for share in shares]
+    if len(rows) < LEAST_ROWS:
+        counted[0] = counted[0] * torch.nan
     return torch.stack([mean, (rows - mean).square_().mean().sqrt(), *rows.aminmax(), *counted])

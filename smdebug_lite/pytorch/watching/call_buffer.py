@@ -6,6 +6,7 @@ is enough while the script's own variables have them.
 
 from __future__ import annotations
 
+import operator
 import sys
 import weakref
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from torch.utils import _pytree
 from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.watching.phase_modules import Entry
 from smdebug_lite.torch_runtime import device, sharding
-from smdebug_lite.torch_runtime.internals import is_any_autocast_on
+from smdebug_lite.torch_runtime.internals import is_any_autocast_on, unwrapped
 
 _MAX_CALLS = 64
 _CONSTANTS = (int, float, complex, str, bytes, type(None), Enum, slice, np.generic)
@@ -126,7 +127,10 @@ class KeptCall:
             if isinstance(leaf, Tensor):
                 tensors.append(leaf)
                 self._leaves[place] = _TENSOR
-        return HeldTensors(tensors)
+        plain = list(map(unwrapped, tensors))
+        if any(map(operator.is_not, plain, tensors)):
+            self.refusal = "it ran under a transform of torch.func"
+        return HeldTensors(plain)
 
     @property
     def nbytes(self) -> int:
@@ -224,12 +228,18 @@ def _variables(frame: FrameType | None) -> list[tuple[str, Tensor]]:
     while frame is not None and searched < _FRAMES_SEARCHED:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             searched += 1
-            for name, value in list(frame.f_locals.items()):
+            for name, value in locals_of(frame).items():
                 if type(value) is Tensor and not (value.requires_grad or value.is_nested):
                     found.append((name, value))
-            _forget_locals(frame)
         frame = frame.f_back
     return found
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A frame's variables, of which nothing stays behind."""
+    variables = dict(frame.f_locals)
+    _forget_locals(frame)
+    return variables
 
 
 def _forget_locals(frame: FrameType) -> None:

@@ -11,20 +11,29 @@ from torch.optim import Optimizer
 
 from smdebug_lite.capture.flight.clock import MAX_ITEMS
 from smdebug_lite.capture.session import Session
-from smdebug_lite.profiler.thinning import BACKWARD, GAP, GAP_IN_STEP, OPTIMIZER, RECORDER
+from smdebug_lite.core.vitals import Incident
+from smdebug_lite.profiler.thinning import BACKWARD, GAP, GAP_IN_STEP, OPTIMIZER, OTHER, RECORDER
 from smdebug_lite.pytorch.autograd_events import BackwardWatch, UpdateWatch
 from smdebug_lite.pytorch.gradients import Gradients
 from smdebug_lite.pytorch.phases import Waits
+from smdebug_lite.pytorch.watching.hand_updates import HandUpdates
 from smdebug_lite.pytorch.watching.job_context import ScaledLoss, WaitMarks
 from smdebug_lite.pytorch.watching.measuring import MAX_TURNS, Measuring
 from smdebug_lite.pytorch.watching.origin import OwnGradient
-from smdebug_lite.pytorch.watching.probes import NO_HOLDER, Holder
+from smdebug_lite.pytorch.watching.probes import NO_HOLDER, GradientNorms, Holder
 from smdebug_lite.pytorch.watching.record import TorchStep
 from smdebug_lite.torch_runtime import sharding
 from smdebug_lite.torch_runtime.device import is_capturing
-from smdebug_lite.torch_runtime.internals import backward_id, process_groups
+from smdebug_lite.torch_runtime.internals import (
+    backward_id,
+    is_transforming,
+    process_groups,
+    unwrapped,
+)
 
 _MANY_PASSES = 1000
+# More backward passes than this before the first update are no accumulation.
+_FIRST_PASSES = 300
 
 
 class Steps(Protocol):
@@ -40,8 +49,9 @@ class Steps(Protocol):
 
     def begin_step(self, see_activations: bool) -> TorchStep: ...
     def take_marks(self, step: TorchStep) -> None: ...
-    def leave_inference(self) -> None: ...
-    def save_loss(self, loss: Tensor) -> None: ...
+    def leave_inference(self, for_backward: bool = False) -> None: ...
+    def note_loss(self, loss: Tensor | None) -> None: ...
+    def learn_anew(self) -> None: ...
 
 
 class GradientEvents:
@@ -51,15 +61,17 @@ class GradientEvents:
         assert session.flight
         self.updating = False
         self.afresh = False  # The step's passes so far were for some other model's update.
-        self.passes_expected = 1
         self.only_evaluates = False  # A trainer knows that a backward pass trains nothing.
-        self.is_last_pass: Any = None  # A trainer's function that says if an update will follow.
+        self.by_hand = HandUpdates(measuring.inventory)
         self._steps, self._session, self._measuring = steps, session, measuring
         self._flight, self._faults, self._reader = session.flight, session.faults, measuring.reader
         self._clock, self._anomalies = session.flight.clock, session.flight.anomalies
         self._scaled = ScaledLoss(self._faults)
         self._waits = Waits(WaitMarks(self._clock), self._faults)
-        self._backward = BackwardWatch(self._backward_begins, self._backward_ended, self._faults)
+        self._backward = BackwardWatch(
+            self._backward_begins, self._backward_ended, self._faults, on_grad=self._differentiating
+        )
+        self._updates_in_backward = False
         self._own = OwnGradient(measuring, self._faults) if self._flight.has_peers else None
         self._usual = NO_HOLDER  # The latest update's, if that needs no closer look.
         self._in_backward: TorchStep | None = None
@@ -76,7 +88,8 @@ class GradientEvents:
 
     def remove(self) -> None:
         """Stop listening."""
-        self._in_backward = self._scale = self.is_last_pass = None
+        self._in_backward = self._scale = None
+        self.by_hand.switch_off()
         for part in (self._backward, self._scaled, self._waits, self._own):
             if part:
                 part.remove()
@@ -85,9 +98,11 @@ class GradientEvents:
         if self._anomalies.ignores_events or self.only_evaluates or is_capturing():
             return
         steps, measuring, note = self._steps, self._measuring, self._clock.note
+        if self.by_hand.before:
+            self.end_update_by_hand()
         step, steps.open_call = steps.step, None
         if steps.after_inference:
-            steps.leave_inference()
+            steps.leave_inference(True)
         if step is None or (step.marks and not steps.marked):
             note((RECORDER, perf_counter(), None))
             step = steps.begin_step(False)
@@ -97,8 +112,7 @@ class GradientEvents:
             scale, loss = self._scaled.take(loss)
         if step.due:
             note((RECORDER, perf_counter(), None))
-            if loss is not None:
-                steps.save_loss(loss)
+            steps.note_loss(loss)
             if measuring.probing:
                 measuring.stop_probing(step)
         # A closure's further evaluations belong to the same update, and add nothing to its loss.
@@ -120,23 +134,84 @@ class GradientEvents:
             if self._own:
                 self._own.backward_begins(step)
             self._waits.backward_begins(roots)
-        if self.is_last_pass and self.is_last_pass():
-            self.passes_expected = 1
+        if self._updates_in_backward and not self.updating:  # This is the last look at the weights.
+            note((RECORDER, perf_counter(), None))
+            if step.due:
+                measuring.measure_before_update(step, with_gradients=False)
+            self._examine(step)
         self._in_backward = step
         note((BACKWARD, perf_counter(), steps.model_name))
 
     def _prepare_further_pass(self, step: TorchStep) -> None:
-        step.norms, step.gradient_norm = None, math.nan
+        step.norms, step.flags, step.gradient_norm = None, None, math.nan
+        step.further_passes = 0 if self.afresh else step.further_passes + 1
         witnesses = self._measuring.witnesses.values()
         # Gradients that are cleared within a step went unused, and their loss with them.
         if self.afresh or (witnesses and all(home.gradient() is None for home in witnesses)):
             step.loss, step.late_losses, step.passes, step.stale = math.nan, (), 0, {}
             self.afresh = step.has_loss = step.examined = False
-        if step.passes == _MANY_PASSES and not self._flight.steps_seen:
-            advice = self._steps.no_step_advice
-            self._faults.notice("no step", f"No training step is seen. {advice}")
+        usual = self._flight.budget.passes
+        if step.further_passes == (
+            max(50, 20 * usual) if self._flight.steps_seen else _FIRST_PASSES
+        ):
+            self._miss_update(step)
         if len(self._clock.marks) > MAX_ITEMS:
             self._clock.fold()
+
+    def _miss_update(self, step: TorchStep) -> None:
+        """Backward passes go on, and no update comes. One by hand would still be seen."""
+        self.by_hand.on, self._usual = not self._steps.marked, NO_HOLDER
+        model = step.calls[-1].entry.module() if step.calls else None
+        message = f"{step.further_passes} backward passes went by with no update of the weights."
+        if model is not None and model.training and self._measuring.inventory.held_by_any():
+            self._flight.incidents.report(Incident("no_update", step.at.mode_step, message))
+        elif not self._flight.steps_seen:
+            self._faults.notice("no step", f"Nothing is recorded: {message}")
+
+    def _differentiating(self, roots: tuple[Any, ...] | None) -> None:
+        """`torch.autograd.grad` tells the loss of a step that has no backward pass."""
+        step, steps = self._steps.step, self._steps
+        if self._anomalies.ignores_events or not step or step.marks or steps.open_call:
+            return
+        if is_capturing() or self.updating or step.passes:
+            return
+        if roots is not None:
+            is_loss = len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1
+            step.grad_root = unwrapped(roots[0]) if is_loss else None
+        elif self.by_hand.on and not is_transforming():
+            self.by_hand.expect()
+        self._clock.resume(OTHER if roots is None else BACKWARD)
+
+    def _take_loss_of_grad(self, step: TorchStep) -> None:
+        root, step.grad_root = step.grad_root, None
+        if root is not None and not step.passes:
+            self._add_loss(step, root.detach().float().mean())
+
+    def end_update_by_hand(self) -> None:
+        """End the step if its weights have changed. Call it if `by_hand.before`."""
+        step, by_hand = self._steps.step, self.by_hand
+        if not (by_hand.has_happened() and step) or step.marks:
+            return
+        self._take_loss_of_grad(step)
+        step.updated_by, step.places = (id(by_hand),), by_hand.holder.places
+        step.optimizer = self._measuring.inventory.number(by_hand.holder)
+        self._flight.budget.passes = step.passes or 1
+        self._anomalies.look_for_spike(step, step.read_loss(), step.gradient_norm, False)
+        self._clock.note((GAP, perf_counter(), None))
+        self._steps.take_marks(step)
+
+    def _expect_update_by_hand(self, step: TorchStep) -> None:
+        by_hand, measuring = self.by_hand, self._measuring
+        self._clock.note((RECORDER, perf_counter(), None))
+        by_hand.expect()
+        if by_hand.was_seen:
+            if (number := by_hand.holder.number or 0) not in measuring.witnesses:
+                measuring.choose_witness(number, by_hand.holder)
+            if step.due:
+                measuring.measure_before_update(step)
+            self._examine(step)
+        # The update cannot be told from the making of the next batch.
+        self._clock.note((OTHER if by_hand.was_seen else GAP_IN_STEP, perf_counter(), None))
 
     def _add_loss(self, step: TorchStep, loss: Tensor) -> None:
         own = loss if type(loss) is Tensor else sharding.if_local(loss.detach())
@@ -153,7 +228,7 @@ class GradientEvents:
         step, measuring, note = self._in_backward, self._measuring, self._clock.note
         if step is None or self._anomalies.ignores_events:
             return
-        self._in_backward = None
+        self._in_backward = step.grad_root = None
         if process_groups:
             self._waits.backward_ended(error is not None)
         if error:
@@ -161,7 +236,9 @@ class GradientEvents:
         if self.updating:
             return note((OPTIMIZER, perf_counter(), None))
         is_prompt = self._reader.is_plain and not step.scaled
-        if step.due and step.passes >= self.passes_expected and measuring.wants_gradients(step):
+        if step.norms_in_backward:
+            step.norms, step.norms_in_backward = GradientNorms.joined(step.norms_in_backward), ()
+        elif step.due and measuring.wants_gradients(step):
             note((RECORDER, perf_counter(), None))
             measuring.measure_gradients(step, self._scale)
         elif is_prompt:
@@ -173,19 +250,25 @@ class GradientEvents:
                     if not step.looked_finite:
                         measuring.measure_gradients(step, None)
                         break
+        elif not step.scaled and not step.marks:
+            step.flags = measuring.norms_at(measuring.inventory.sentinels)
         if is_prompt and step.has_loss and (step.norms or step.loss - step.loss):
             note((RECORDER, perf_counter(), None))
             self._examine(step)
         note((GAP_IN_STEP, perf_counter(), None))
+        if self.by_hand.on:
+            self._expect_update_by_hand(step)
 
     def _examine(self, step: TorchStep) -> None:
-        """Waits for the loss alone."""
+        """Waits for the loss alone, unless a NaN is to stop the job before its update."""
         step.read_loss()
-        step.norm_is_unjudged = not step.has_norms_now()
+        waits = self._flight.waits_for_gradients
+        step.norm_is_unjudged = not (waits or step.has_norms_now())
         if not step.norm_is_unjudged:
             step.read_norm()
-        if step.has_loss:
-            self._anomalies.examine(step)
+        if waits and step.flags and step.had_bad_gradient():
+            step.gradient_norm = math.inf
+        self._anomalies.examine(step)
 
     def _update_begins(self, optimizer: Optimizer, skipped: bool) -> None:
         if self._anomalies.ignores_events or is_capturing():
@@ -198,6 +281,9 @@ class GradientEvents:
         if not (is_usual and step and step.passes and not step.updated_by):
             self._clock.resume(RECORDER)
             step, holder = self._step_of_update(optimizer)
+        if step and step.due and self._in_backward and self._measuring.wants_gradients(step):
+            own = self._measuring.norms_at(sorted(holder.places))
+            step.norms_in_backward = [*step.norms_in_backward, own]
         if step and step.updated_by:  # Several optimizers share the step.
             step.updated_by, step.places = (
                 (*step.updated_by, id(optimizer)),
@@ -206,7 +292,7 @@ class GradientEvents:
             self.updating = True
         elif step:
             step.updated_by, step.places = (id(optimizer),), holder.places
-            step.optimizer, self.passes_expected = holder.number or 0, step.passes
+            step.optimizer, self._flight.budget.passes = holder.number or 0, step.passes or 1
             rate, self.updating = groups[0].get("lr", ""), True
             is_number = type(rate) is float and len(groups) == 1
             step.learning_rate = rate if is_number else self._measuring.learning_rate(groups)
@@ -239,6 +325,11 @@ class GradientEvents:
             step = steps.begin_step(False) if has_gradients else None
             holder = inventory.holder(optimizer)
         if step and not step.updated_by:
+            if holder.number is None:
+                steps.learn_anew()
+            if self.by_hand.on:
+                self.by_hand.switch_off()
+            self._take_loss_of_grad(step)
             turns = min(MAX_TURNS, inventory.number(holder) + 1)
             self._flight.turns = max(self._flight.turns, turns)
             self._usual = holder if holder.places else NO_HOLDER
@@ -252,13 +343,15 @@ class GradientEvents:
         step.skipped = skipped if found_inf is None else self._reader.read(found_inf.any())
         if measuring.probing:
             measuring.stop_probing(step)
-        if backward_id() != -1:  # Updates within backward: the gradients are never all there.
+        step.gradient_scale = getattr(optimizer, "grad_scale", None)
+        if backward_id() != -1:  # The gradients are never all there.
+            self._updates_in_backward = True
             return
         if step.optimizer not in measuring.witnesses and step.optimizer < MAX_TURNS:
             measuring.choose_witness(step.optimizer, holder)
         was_examined = self._reader.is_plain and step.norms and not step.scaled
         if step.due:
-            measuring.measure_before_update(step, optimizer)
+            measuring.measure_before_update(step)
         if was_examined:
             step.read_norm()  # Of this optimizer's gradients alone.
         else:

@@ -1,19 +1,10 @@
-"""What else in the process bears on a step: loaders, other ranks, the scaler, an evaluation's loss.
-
-For a moment after an evaluating call, Python's profile function listens. The loss is the first
-single float that a function with "loss" in its name returns, or whose `item()` is taken on a
-line that says "loss". Nothing is patched, and nothing is done while the script profiles itself.
-"""
+"""What else in the process bears on a step: data loaders, other ranks and the loss scaler."""
 
 from __future__ import annotations
 
-import linecache
-import re
-import sys
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from threading import get_ident
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -27,17 +18,13 @@ from smdebug_lite.core.patches import Patch
 from smdebug_lite.profiler.thinning import COMMUNICATION, DATA, GAP
 from smdebug_lite.pytorch.module_hooks import contained
 
-_LOSS = re.compile(r"loss|criterion|cross_entropy|kl_div", re.IGNORECASE)
-_MAX_EVENTS = 400
-# After this many calls in a row with no loss, as in generation, only every so often is tried.
-_PATIENCE, _RETRY_EVERY = 4, 16
-
 
 class LoaderTimer:
     """Tells the clock how long the training thread waits for any DataLoader."""
 
     def __init__(self, clock: Clock, faults: Faults) -> None:
         self._attempt, self._clock, self._on = faults.attempt, clock, True
+        self.data_set = 0  # The identity of the one that gave the latest batch.
         self._patch = Patch(dataloader._BaseDataLoaderIter, "__next__", self._timed)
 
     def remove(self) -> None:
@@ -51,6 +38,7 @@ class LoaderTimer:
             if is_compiling() or not self._on or get_ident() != self._clock.thread:
                 return fetch(iterator)
             before = self._attempt(self._clock.interrupt, DATA)
+            self.data_set = id(getattr(iterator, "_dataset", None))
             try:
                 return fetch(iterator)
             finally:
@@ -80,12 +68,14 @@ class ScaledLoss:
 
     def __init__(self, faults: Faults) -> None:
         self._note = contained(self._remember, faults)
+        self._notice = contained(self._follow_classes, faults)
         self.latest: tuple[Tensor | None, Tensor | None] | None = None
-        self._patch: Patch | None = None
+        self._patches: dict[Any, Patch] = {}
 
     def listen(self) -> None:
         """Begin."""
-        self._patch = Patch(GradScaler, "scale", self._noting)
+        self._patches[None] = Patch(GradScaler, "__init__", self._noticing)
+        self._follow_classes()
 
     def take(self, root: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """The scale and the plain loss of the one that is about to go backward."""
@@ -95,8 +85,22 @@ class ScaledLoss:
     def remove(self) -> None:
         """Stop listening."""
         self.latest = None
-        if self._patch:
-            self._patch.undo()
+        while self._patches:
+            self._patches.popitem()[1].undo()
+
+    def _follow_classes(self) -> None:
+        """A subclass, such as FSDP's, may have a `scale` of its own."""
+        for kind in _with_subclasses(GradScaler) if self._patches else ():
+            if "scale" in vars(kind) and kind not in self._patches:
+                self._patches[kind] = Patch(kind, "scale", self._noting)
+
+    def _noticing(self, initialize: Callable[..., None]) -> Callable[..., None]:
+        @wraps(initialize)
+        def noticing(*args: Any, **kwargs: Any) -> None:
+            initialize(*args, **kwargs)
+            self._notice()
+
+        return noticing
 
     def _noting(self, scale: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(scale)
@@ -113,66 +117,5 @@ class ScaledLoss:
             self.latest = scaler._scale, outputs.detach().reshape(()) if is_loss else None
 
 
-def is_loss(value: Any) -> bool:
-    """Whether a value could be one."""
-    return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
-
-
-class LossListener:
-    """Calls `on_loss` with at most one tensor for each `listen`."""
-
-    def __init__(self, on_loss: Callable[[Tensor], None], faults: Faults) -> None:
-        self.listening = False
-        self._on_loss = on_loss
-        self._listener = partial(faults.attempt, self._hear)
-        self._events = self._misses = 0
-        self._function: FrameType | None = None
-
-    def listen(self, output: Any) -> None:
-        """A model has returned this."""
-        own: Any = output.get("loss") if isinstance(output, dict) else output
-        if is_loss(own):
-            self._on_loss(own)
-            return
-        self._misses += 1
-        if sys.getprofile() is None and (
-            self._misses <= _PATIENCE or not self._misses % _RETRY_EVERY
-        ):
-            self.listening, self._events = True, 0
-            sys.setprofile(self._listener)
-
-    def stop(self, training_resumes: bool = False) -> None:
-        """Stop listening."""
-        if training_resumes:
-            self._misses = 0
-        if self.listening and sys.getprofile() is self._listener:
-            self.listening, self._function = False, None
-            sys.setprofile(None)
-
-    remove = stop
-
-    def _hear(self, frame: FrameType, event: str, value: Any) -> None:
-        self._events += 1
-        code, loss = frame.f_code, None
-        if event == "call" and self._function is None and _is_loss_function(frame):
-            self._function = frame  # The outermost: a loss may be a sum of others.
-        elif event == "return" and frame is self._function:
-            self._function, loss = None, value if is_loss(value) else None
-        elif event == "c_call" and _is_item(value):
-            if _LOSS.search(linecache.getline(code.co_filename, frame.f_lineno)):
-                loss = value.__self__
-        elif self._events > _MAX_EVENTS or (event == "call" and "_dynamo" in code.co_filename):
-            self.stop()
-        if loss is not None:
-            self.stop(training_resumes=True)
-            self._on_loss(loss)
-
-
-def _is_loss_function(frame: FrameType) -> bool:
-    code = frame.f_code
-    return bool(_LOSS.search(getattr(code, "co_qualname", code.co_name)))
-
-
-def _is_item(function: Any) -> bool:
-    name = getattr(function, "__name__", None)
-    return name == "item" and is_loss(getattr(function, "__self__", None))
+def _with_subclasses(kind: Any) -> list[Any]:
+    return [kind, *(each for sub in kind.__subclasses__() for each in _with_subclasses(sub))]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.budget import ACTIVATIONS, GRADIENTS, PARAMETERS
@@ -30,7 +31,7 @@ from smdebug_lite.torch_runtime import device, sharding
 from smdebug_lite.torch_runtime.device import Stopwatch
 
 MAX_TURNS = 4
-_MAX_LATE_STEPS = 64
+_MAX_LATE_STEPS, _STEPS_PER_LOOK = 64, 256
 _MAX_LATE_EVALUATIONS = 1000
 # At the end, for a device to come to the last readings. Behind a hung collective it never does.
 _CLOSING_SECONDS = 1.5
@@ -53,7 +54,7 @@ class Measuring:
         self.batch_room = self.earlier_batch_room = self._sample_room = 0
         self._flight, self._budget, self._models = flight, flight.budget, models
         self._late: deque[TorchStep] = deque()
-        self._evaluations: deque[tuple[int, int, Any]] = deque()
+        self._evaluations: deque[tuple[int, int, Any, int, str]] = deque()
         self._timed: deque[tuple[str, Stopwatch]] = deque()
         self._probing = self._updating = Stopwatch(None)
         self._hooking_seconds = 0.0
@@ -95,22 +96,27 @@ class Measuring:
         self.probing = False
 
     def wants_gradients(self, step: TorchStep) -> bool:
-        """Whether their norms are due on this step."""
-        return self._is_due(GRADIENTS, step)
+        """Whether their norms are due on this step, for themselves or for the table."""
+        return self._is_due(GRADIENTS, step) or self._is_due(PARAMETERS, step)
 
     def measure_gradients(self, step: TorchStep, scale: Any) -> None:
         """`scale` is the loss scale that they still carry, or None."""
         stopwatch = Stopwatch(self.timer.device)
         with stopwatch:
-            parameters, parts = self.inventory.parameters(), self.inventory.layout.parts
-            step.norms = GradientNorms.measure(parameters, scale, self.reader, parts)
+            step.norms = self.norms_at(range(len(self.inventory.homes)), scale)
         self._spent(GRADIENTS, stopwatch)
 
-    def measure_before_update(self, step: TorchStep, optimizer: Optimizer) -> None:
+    def norms_at(self, places: Sequence[int], scale: Any = None) -> GradientNorms:
+        """Those of the gradients at these places."""
+        inventory = self.inventory
+        parameters = dict(zip(places, map(inventory.parameter, places), strict=True))
+        return GradientNorms.measure(parameters, scale, self.reader, inventory.layout.parts)
+
+    def measure_before_update(self, step: TorchStep, with_gradients: bool = True) -> None:
         """On a step that is due."""
         sampled = self._is_due(PARAMETERS, step)
-        if step.norms is None and (sampled or self.wants_gradients(step)):
-            self.measure_gradients(step, getattr(optimizer, "grad_scale", None))
+        if with_gradients and step.norms is None and self.wants_gradients(step):
+            self.measure_gradients(step, step.gradient_scale)
             step.norm_after_clipping = True
         if sampled:
             self._updating, inventory = Stopwatch(self.timer.device), self.inventory
@@ -148,11 +154,11 @@ class Measuring:
             self._spent(PARAMETERS, self._updating)
         self.write(wait=False)
 
-    def add_evaluation(self, global_step: int, loss: Tensor) -> None:
+    def add_evaluation(self, global_step: int, loss: Tensor, rows: int, split: str) -> None:
         """Record an evaluation's loss, after the latest training step."""
         if (own := sharding.if_local(loss)) is not None:
             after = self._flight.incidents.step
-            self._evaluations.append((global_step, after, self.reader.read(own)))
+            self._evaluations.append((global_step, after, self.reader.read(own), rows, split))
         self.write(wait=len(self._evaluations) > _MAX_LATE_EVALUATIONS)
 
     def write(self, wait: bool) -> None:
@@ -168,8 +174,8 @@ class Measuring:
                     late.appendleft(step)
                 raise
         while evaluations and (wait or is_ready(evaluations[0][2])):
-            global_step, after, loss = evaluations.popleft()
-            self._flight.add_evaluation(global_step, after, value_of(loss))
+            global_step, after, loss, rows, split = evaluations.popleft()
+            self._flight.add_evaluation(global_step, after, value_of(loss), rows, split)
         while self._timed and self._timed[0][1].is_ready():
             probe, stopwatch = self._timed.popleft()
             self._budget.spent(probe, stopwatch.seconds())
@@ -206,11 +212,17 @@ class Measuring:
     def _look_at_devices(self) -> None:
         """Often at first, while the job's peak of memory grows."""
         seen = self._flight.steps_seen
-        self._look_again_at = seen + min(seen + 1, 256)
+        self._look_again_at = seen + min(seen + 1, _STEPS_PER_LOOK)
         self.accelerators = self.inventory.accelerators()
         known = [*self.accelerators, torch.device("cpu")][0]
         self.timer.use(known if known.type in device.drivers else None)
         self.reader.is_plain &= not self.accelerators
+        self.inventory.find_pieces(self.inventory.parameters())
+        # That waits for a device, which the first steps of a job do anyway.
+        if (
+            self.reader.is_plain or not seen or seen > _STEPS_PER_LOOK
+        ) and self._budget.can_afford():
+            self._flight.anomalies.check_state(self._flight.incidents.step)
         allowance = device.memory_allowance(self.timer.device)
         parts = memory.BATCH_PART, memory.EARLIER_BATCH_PART, memory.SAMPLES_PART
         self.batch_room, self.earlier_batch_room, self._sample_room = (
@@ -226,9 +238,14 @@ class Measuring:
     def _write(self, step: TorchStep) -> None:
         flight = self._flight
         step.read_all()
+        pieces = self.inventory.pieces if step.layout is self.inventory.layout else []
+        if pieces and step.gradient_norm != math.inf:  # A rank's part is not the whole.
+            step.gradient_norm = math.nan
         if step.update and step.layout is self.inventory.layout:
             norms = step.norms.by_place() if step.norms else {}
             table = step.update.table(norms, step.places, self.inventory.held_by_any())
+            table[pieces, :2] = np.where(np.isinf(table[pieces, :2]), np.inf, np.nan)
+            table[pieces, 5:] = np.nan
             flight.add_layers(step.layout, step, table)
         step.update = None
         if sample := step.activations:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from torch import Tensor, nn
 
 from smdebug_lite.capture.flight import memory
 from smdebug_lite.capture.flight.flight import Flight
@@ -20,6 +22,7 @@ from smdebug_lite.pytorch.watching.provenance import kind_of
 from smdebug_lite.pytorch.watching.record import TorchStep
 from smdebug_lite.pytorch.watching.replay import Limits
 from smdebug_lite.torch_runtime import device, sharding
+from smdebug_lite.torch_runtime.internals import unobserved
 
 
 class TorchAccess(ModelAccess):
@@ -28,6 +31,38 @@ class TorchAccess(ModelAccess):
     def __init__(self, flight: Flight, measuring: Measuring, models: Models) -> None:
         self._flight, self._measuring, self._models = flight, measuring, models
         self._inventory = measuring.inventory
+        self._written: Callable[[], Tensor | None] = type(None)
+        self._finite_buffers: dict[str, bool] = {}  # As each was when it was first seen.
+
+    def count_writes_to(self, model: nn.Module) -> None:
+        """For `idle_writes`. The first weights may be an embedding that renormalizes itself."""
+        trained = [p for p in model.parameters() if p.requires_grad]
+        self._written = weakref.ref(trained[-1]) if trained else self._written
+
+    def idle_writes(self) -> tuple[int, int] | None:
+        recent, weight = list(self._flight.incidents.recent)[-1:], self._written()
+        if weight is None or nn.parameter.is_lazy(weight) or not all(s.marks for s in recent):
+            return None
+        return hash((id(weight), *(step.at for step in recent))), weight._version
+
+    def spoiled_state(self) -> tuple[str, str] | None:
+        for part in self._models.walk():
+            # An observer of quantization begins at infinity, and is set back to it.
+            own = (
+                {} if type(part.module).__module__.startswith("torch.ao") else part.module._buffers
+            )
+            for attribute, buffer in own.items():
+                if buffer is None or nn.parameter.is_lazy(buffer) or not is_measurable(buffer):
+                    continue
+                name = f"{part.name}.{attribute}"
+                with unobserved():
+                    kind = kind_of(buffer.detach())
+                is_known = name in self._finite_buffers
+                was_finite = self._finite_buffers.setdefault(name, kind is None)
+                # A mask is minus infinity. A buffer's first NaN may yet show in the loss.
+                if is_known and (kind == "NaN" or (kind == "inf" and was_finite)):
+                    return name, kind
+        return None
 
     def batch_shapes(self) -> list[list[int]]:
         recent = self._flight.incidents.recent
@@ -38,6 +73,10 @@ class TorchAccess(ModelAccess):
         named = zip(self._inventory.layout.layers, self._inventory.parameters(), strict=True)
         weights = {n: p for n, p in named if before_update and with_weights and is_measurable(p)}
         gradients = {f"gradient/{n}": p.grad for n, p in weights.items() if p.grad is not None}
+        if (scale := step.gradient_scale) is not None:  # Unscaling them takes a second copy.
+            nbytes = sum(map(memory.dense_bytes, gradients.values()))
+            fits = 2 * nbytes <= memory.CAPTURE_PART * memory.host_allowance()
+            gradients = {name: g / scale.to(g.device) for name, g in gradients.items() if fits}
         batch = call_buffer.batch_of(step.calls, with_locals=before_update)
         return [(batch, True), (gradients, False), (weights, False)]
 

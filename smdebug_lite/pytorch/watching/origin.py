@@ -137,16 +137,17 @@ class Investigation:
             return None
         evidence = {"parameters": listed(spoiled), "parameter_count": len(spoiled)}
         for record in self._earlier:
-            if record.read_norm() == math.inf and not record.scaled:
+            if record.had_bad_gradient() and not record.scaled:
                 self._not_replayed = "the update had spoiled the weights before that was known"
                 return self._from_elsewhere(record) or self.by_boundary(record)
         last = self._earlier[-1] if self._earlier else None
-        if last is None or not (last.norms or last.looked_finite):
+        seen = _finite_values(last) if last else ""
+        if last is None or not seen:
             when = "after the step before" if last else "before the first step"
             message = f"{spoiled[0]} was not finite {when}. Origin unknown."
             return self._origin(self._record, "unknown", spoiled[0], message, evidence)
         message = (
-            f"The loss and gradients were finite, but after the optimizer's update {spoiled[0]} "
+            f"{seen} finite, but after the optimizer's update {spoiled[0]} "
             f"was not{f', nor were {len(spoiled) - 1} more' if spoiled[1:] else ''}."
         )
         origin = self._origin(last, "optimizer", spoiled[0], message, evidence)
@@ -175,13 +176,17 @@ class Investigation:
         return origin
 
     def of_gradients(self) -> Origin:
-        """The loss is finite, and some gradients are not."""
+        """Some gradients are not finite, and the loss is, if there is one."""
+        if self._record.marks:  # The updates were made within the backward pass.
+            self._not_replayed = "the update had spoiled the weights before that was known"
+            return self.by_boundary(self._record)
         origin = self.of_spoiled_weights() or self._from_elsewhere(self._record)
         return origin or self._by_replay(backward=True) or self.by_boundary(self._record)
 
     def by_boundary(self, record: TorchStep) -> Origin:
         """Gradients flow from the last layer to the first, and are finite until the origin."""
-        norms = record.norms.by_place() if record.norms else {}
+        measured = record.flags or record.norms
+        norms = measured.by_place() if measured else {}
         bad: dict[str, bool] = {}
         for place, norm in norms.items():
             layer = record.layout.layers[place].rpartition(".")[0]
@@ -192,7 +197,9 @@ class Investigation:
         evidence = {"layers": listed([name for name in reversed(bad) if bad[name]])[::-1]}
         where, phase = None, "backward"
         message = "The loss is finite, but gradients are not."
-        if last is not None and not record.norm_after_clipping:
+        if not record.has_loss:
+            phase, message = "unknown", "Gradients are not finite, and no loss was seen."
+        elif last is not None and (record.flags or not record.norm_after_clipping):
             end = next((n for n in range(last + 1, len(order)) if order[n] in bad), len(order))
             # torch's own layers rarely make one from finite values.
             own = [
@@ -218,9 +225,11 @@ class Investigation:
 
     def _from_elsewhere(self, record: TorchStep) -> Origin | None:
         """If a gradient was finite as this rank made it, and is not once it has been averaged."""
-        norms = record.norms.by_place() if record.norms else {}
+        measured = record.norms or record.flags
+        norms = measured.by_place() if measured else {}
         averaged = [norms[record.own_place]] if record.own_place in norms else []
-        if averaged == [0] and record.layout.parts > 1:  # This rank's shard of it may be empty.
+        # This rank's shard of it may be empty, or it may not be among the few that were measured.
+        if (averaged == [0] and record.layout.parts > 1) or not (averaged or record.norms):
             averaged = list(norms.values())
         if not (record.own_gradient_was_finite() and math.inf in averaged):
             return None
@@ -302,10 +311,28 @@ class Investigation:
         evidence: Any,
         began_here: bool | None = None,
     ) -> Origin:
-        evidence = {**evidence, "loss": record.read_loss(), "replayed": not self._not_replayed}
+        loss = record.read_loss()
+        evidence = {**evidence, "loss": loss if record.has_loss else None}
+        evidence["replayed"] = not self._not_replayed
         if self._has_peers:
             evidence[BEGAN_HERE] = began_here
         return Origin(Incident("non_finite", record.at.mode_step, message, phase, where, evidence))
+
+
+def _finite_values(record: TorchStep) -> str:
+    """Of a step with no bad value, what was seen of its gradients and loss; as in "... finite"."""
+    if record.norms and record.norms.places:
+        gradients = "gradients"
+    elif record.looked_finite or (record.flags and record.flags.places):
+        gradients = "the gradients that were checked"
+    else:
+        return ""
+    has_loss = record.has_loss and math.isfinite(record.read_loss())
+    return (
+        f"The loss and {gradients} were"
+        if has_loss
+        else f"The {gradients.removeprefix('the ')} were"
+    )
 
 
 def _state_of(place: ModuleCall) -> dict[str, Tensor]:

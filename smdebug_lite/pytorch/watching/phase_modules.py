@@ -35,6 +35,9 @@ class Entry:
     model_name: str = ""
     label: str | None = None  # Only a watched model itself has one.
     in_graph: bool = False
+    # Whether a call with gradients in evaluation mode is taken for an evaluation: it is once the
+    # module has trained in training mode, until a backward pass follows such a call.
+    evaluates_by_mode: bool | None = None
     parts: list[model_calls.Around] = field(default_factory=list)  # While those stand in for it.
 
     def is_within(self, outer: Entry) -> bool:
@@ -69,7 +72,7 @@ class Entries:
                 self._listen(child, Entry(names[id(child)], weakref.ref(child), label))
             )
         self._around[model] = self._listen(model, entry)
-        self._look_around(names)
+        self.look_around()
 
     def adopt(self, form: nn.Module, model: nn.Module) -> None:
         """Listen to a watched model's compiled form too."""
@@ -125,7 +128,9 @@ class Entries:
         entries = self._watched.values() if model is not None else ()
         return next((entry for entry in entries if entry.module() is model), None)
 
-    def _look_around(self, watched: dict[int, str]) -> None:
+    def look_around(self) -> None:
+        """Time the process's other models, as they are now."""
+        watched = {id(part.module) for part in self._models.walk()}
         _remove(self._bystanders)
         for parallel in census.instances(nn.DataParallel):
             self.adopt_parallel(parallel, vars(parallel).get("_modules", {}).get("module"))

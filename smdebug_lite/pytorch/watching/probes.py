@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from smdebug_lite.pytorch.watching.late_values import Reader, is_ready, value_of
 from smdebug_lite.torch_runtime import sharding
 from smdebug_lite.torch_runtime.internals import unobserved
 
-_DEVICES_SAMPLED = 64
+_DEVICES_SAMPLED = _MAX_SENTINELS = 64
 _ABSENT = nn.Parameter(requires_grad=False)
 
 # An update's size is taken from at most this many evenly spread elements of each parameter.
@@ -66,6 +66,8 @@ class Inventory:
         self._holders: weakref.WeakKeyDictionary[Optimizer, Holder] = weakref.WeakKeyDictionary()
         self._searched = False
         self._numbered = 0
+        self.sentinels: list[int] = []  # A small parameter of each layer, or of evenly spread ones.
+        self.pieces: list[int] = []  # Those that another library has cut up among the ranks.
 
     def parameter(self, place: int) -> Tensor:
         """The parameter at a place in `layout`; an empty one if it is gone."""
@@ -118,10 +120,22 @@ class Inventory:
         columns = vitals.columns_of_parts(STEP_LAYOUT.columns)
         of_parts = Layout(vitals.STEPS, columns, parts=parts, group=group)
         self.step_layout = of_parts if parts > 1 else STEP_LAYOUT
+        smallest: dict[str, int] = {}
+        for place in sorted(range(len(found)), key=self.layout.sizes.__getitem__):
+            if parameters[place].requires_grad:
+                smallest.setdefault(self.layout.layers[place].rpartition(".")[0], place)
+        self.sentinels = sorted(smallest.values())[:: len(smallest) // _MAX_SENTINELS + 1]
+        self.find_pieces(parameters)
         self._version = -1 if any(lazy) else self._models.version
         for holder in self._holders.values():
             holder.groups = -1
         return True
+
+    def find_pieces(self, parameters: Sequence[Tensor]) -> None:
+        """A library may cut them up at any time."""
+        if FINGERPRINT in self._columns:
+            marked = (any(map(vars(p).get, _PART_MARKS)) for p in parameters)
+            self.pieces = [place for place, mark in enumerate(marked) if mark]
 
     def holder(self, optimizer: Optimizer) -> Holder:
         """What an optimizer holds."""
@@ -204,11 +218,11 @@ class GradientNorms:
 
     @classmethod
     def measure(
-        cls, parameters: list[Tensor], scale: Any, reader: Reader, parts: int
+        cls, parameters: Mapping[int, Tensor], scale: Any, reader: Reader, parts: int
     ) -> GradientNorms:
         """`scale` is the loss scale that the gradients still carry, or None."""
         places, gradients = [], []
-        for place, parameter in enumerate(parameters):
+        for place, parameter in parameters.items():
             gradient = parameter.grad
             if gradient is not None and (
                 type(gradient) is Tensor or is_measurable(gradient := sharding.local(gradient))
@@ -224,6 +238,11 @@ class GradientNorms:
             return cls(places, reader.read(values))
         whole: list[Any] = [parameters[place].grad for place in places]
         return cls(places, reader.read(values), _part_factors(whole, parts))
+
+    @classmethod
+    def joined(cls, parts: Sequence[GradientNorms]) -> GradientNorms:
+        """Several as one. Waits for them."""
+        return cls([n for p in parts for n in p.places], [v for p in parts for v in p.values()])
 
     def values(self) -> list[float]:
         """Waits for them."""
@@ -262,7 +281,6 @@ class UpdateProbe:
             self._factors = _part_factors([parameters[n] for n in self._places], layout.parts)
             self._empty = [n for n, p in enumerate(own) if layout.shards[n] and not p.numel()]
         self._sums: Any = []
-        self._no_replicas: list[int] = []
         self._size = SAMPLE_SIZE
         while self._size > _LEAST_SAMPLE_SIZE and _sampled_bytes(layout, self._size) > room:
             self._size //= 2
@@ -274,13 +292,11 @@ class UpdateProbe:
         if weights:
             with unobserved():
                 self._weights = reader.read(norms(weights))
-                self._before = [_sample(weight, self._size).clone() for weight in weights]
+                self._before = [sample_of(weight, self._size).clone() for weight in weights]
                 self._sampled_gradients = self._read_sampled_gradients(parameters)
-                if FINGERPRINT in layout.columns:
+                if FINGERPRINT in layout.columns and not _may_be_out_of_step():
                     sums = [_bit_sum(weight).to(weights[0].device) for weight in weights]
                     self._sums = reader.read(torch.stack(sums))
-                    marked = (any(map(vars(p).get, _PART_MARKS)) for p in parameters)
-                    self._no_replicas = [place for place, mark in enumerate(marked) if mark]
 
     def after_update(self, parameters: list[Tensor]) -> None:
         """Compare the weights with what they were."""
@@ -288,7 +304,7 @@ class UpdateProbe:
         if before:
             own = [sharding.local(parameters[place]) for place in self._places]
             with unobserved():
-                after = [_sample(weight.detach(), self._size) for weight in own]
+                after = [sample_of(weight.detach(), self._size) for weight in own]
                 if all(a.shape == b.shape for a, b in zip(after, before, strict=True)):
                     after = [a.to(b) for a, b in zip(after, before, strict=True)]
                     torch._foreach_sub_(before, after)
@@ -323,7 +339,6 @@ class UpdateProbe:
         table[list(updated), 4] = 1
         if sums := value_of(self._sums):
             table[self._places, 5] = np.array(sums) % _PRIME
-            table[self._no_replicas, 5] = np.nan
         return table
 
     def _read_sampled_gradients(self, parameters: list[Tensor]) -> Any:
@@ -338,8 +353,14 @@ class UpdateProbe:
             elif gradient.is_sparse:
                 samples.append(weight.new_zeros(1))
             else:
-                samples.append(_sample(gradient.detach(), self._size))
+                samples.append(sample_of(gradient.detach(), self._size))
         return self._reader.read(norms(samples))
+
+
+def _may_be_out_of_step() -> bool:
+    """Under `Join` a rank with less data makes fewer steps, so equal numbers are no equal steps."""
+    wrappers = census.instances(nn.parallel.DistributedDataParallel)
+    return any(getattr(vars(w).get("_join_config"), "enable", False) for w in wrappers)
 
 
 def _sampled_bytes(layout: Layout, size: int) -> int:
@@ -353,7 +374,8 @@ def _stride(tensor: Tensor, size: int) -> int:
     return stride
 
 
-def _sample(tensor: Tensor, size: int) -> Tensor:
+def sample_of(tensor: Tensor, size: int) -> Tensor:
+    """So many of its elements at most, evenly spread."""
     if tensor.numel() <= size:
         return tensor
     if tensor.is_contiguous():

@@ -61,7 +61,7 @@ def device_times(events: Sequence[Mark | None], marks: Sequence[object]) -> list
 
 
 class TorchStep(Step):
-    """On a device, values come late (see `readings`). A `read_` method waits for its own."""
+    """On a device, values come late (see `late_values`). A `read_` method waits for its own."""
 
     layout: Layout  # Of the parameters.
     due = False  # Something optional may be done on it.
@@ -69,6 +69,12 @@ class TorchStep(Step):
     passes = 0
     late_losses: Sequence[Any] = ()  # Those that are not yet a part of `loss`.
     norms: GradientNorms | None = None
+    # Where values come late and no norms are due: those of a few gradients, to place a NaN by.
+    flags: GradientNorms | None = None
+    norms_in_backward: Sequence[GradientNorms] = ()  # Of the updates that were made within it.
+    gradient_scale: Any = None  # What the gradients still carry, as a fused optimizer gets them.
+    grad_root: Any = None  # What `torch.autograd.grad` was last asked to differentiate.
+    further_passes = 0
     stale: Mapping[int, Any] = {}  # By optimizer: whether gradients were left over.
     # With other ranks: one parameter, and a sum over its own gradient in each pass.
     own_place = -1
@@ -105,6 +111,10 @@ class TorchStep(Step):
         self.stale_gradients = value_of(self.stale.get(self.optimizer, False))
         self.device_times, self.events = device_times(self.events, self.marks), ()
 
+    def had_bad_gradient(self) -> bool:
+        """As far as any were measured. Waits for them."""
+        return any(norms and norms.total() == float("inf") for norms in (self.norms, self.flags))
+
     def own_gradient_was_finite(self) -> bool | None:
         """Before any exchange with other ranks; None if it was not seen. Waits for it."""
         return all(value_of(total) == 0 for total in self.own_sums) if self.own_sums else None
@@ -129,4 +139,4 @@ class TorchStep(Step):
         self.skipped = self.skipped if is_ready(self.skipped) else False
         self.learning_rate = self.learning_rate if is_ready(self.learning_rate) else float("nan")
         self.stale = {number: seen for number, seen in self.stale.items() if is_ready(seen)}
-        self.update, self.activations, self.events = None, None, ()
+        self.update, self.activations, self.flags, self.events = None, None, None, ()

@@ -2,7 +2,8 @@
 
 A training step is one optimizer update. It begins with the first call with gradients, or the first
 backward pass, after the previous update. Calls without gradients are a phase of the coming step,
-unless a loss is computed from them in evaluation mode, which makes an EVAL step.
+and so are those in evaluation mode. If the training loss's code is then applied, that makes an EVAL
+step.
 
 A quiet step has six events: the two of a model's call, here, and four in `gradient_events`. Each is
 one method, which marks the time and looks at a few attributes. Every further call in Python would
@@ -19,13 +20,15 @@ from time import perf_counter
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
+from torch.optim import Optimizer
 
 from smdebug_lite.capture.flight.clock import MAX_ITEMS
 from smdebug_lite.capture.lifetime import despite_ctrl_c
 from smdebug_lite.capture.session import Session
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.profiler.thinning import CALL, FORWARD, GAP, INFERENCE, OTHER, RECORDER
-from smdebug_lite.pytorch import model_calls
+from smdebug_lite.pytorch import census, model_calls
+from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.adapter import NO_TRAINING, TorchAdapter
 from smdebug_lite.pytorch.autograd_events import UpdateWatch
 from smdebug_lite.pytorch.models import OUTPUT
@@ -33,17 +36,19 @@ from smdebug_lite.pytorch.module_hooks import contained
 from smdebug_lite.pytorch.watching import call_buffer
 from smdebug_lite.pytorch.watching.call_buffer import KeptCall
 from smdebug_lite.pytorch.watching.gradient_events import GradientEvents
-from smdebug_lite.pytorch.watching.job_context import LoaderTimer, LossListener
+from smdebug_lite.pytorch.watching.job_context import LoaderTimer
+from smdebug_lite.pytorch.watching.loss_code import LossCode
 from smdebug_lite.pytorch.watching.measuring import Measuring
 from smdebug_lite.pytorch.watching.model_access import TorchAccess
 from smdebug_lite.pytorch.watching.phase_modules import Entries, Entry
 from smdebug_lite.pytorch.watching.record import TorchStep
+from smdebug_lite.pytorch.watching.splits import Splits
 from smdebug_lite.torch_runtime.device import is_capturing
 from smdebug_lite.torch_runtime.internals import in_reentrant_checkpoint
 
 _TRAIN = ModeKeys.TRAIN
 _LOSS_PREFIX = f"loss{OUTPUT}"
-_BATCHES_KEPT = 2
+_BATCHES_KEPT, _MAX_DOUBTFUL = 2, 1000
 
 
 class UpdateSteps(TorchAdapter):
@@ -51,8 +56,8 @@ class UpdateSteps(TorchAdapter):
 
     search = "if quick"
     no_step_advice = (
-        "A step is an update by a torch.optim optimizer, outside any compiled function. For any "
-        "other kind, call hook.mark_step() where each step begins."
+        "A step is an update of the model's weights, outside any compiled function. For any other "
+        "kind, call hook.mark_step() where each step begins."
     )
 
     def __init__(self, session: Session, snapshot: Callable[[Any], Any]) -> None:
@@ -63,14 +68,19 @@ class UpdateSteps(TorchAdapter):
         self._flight, self._clock, self._anomalies = flight, flight.clock, flight.anomalies
         self._measuring = measuring = Measuring(flight, self._models, faults)
         self._entries = Entries(self._enter, self._leave, self._models, faults)
-        self._evaluation = LossListener(contained(self._on_evaluation_loss, faults), faults)
+        self._evaluation = LossCode(contained(self._on_evaluation_loss, faults), faults)
+        self._splits = Splits()
+        self._loaders: LoaderTimer | None = None
+        # A call with gradients, and such calls' losses: evaluation, unless they go backward.
+        self._doubtful: Entry | None = None
+        self._doubtful_losses: list[tuple[Tensor, int, str]] = []
         self._gradient_events = GradientEvents(self, session, measuring)
         self._parts += [self._entries, measuring, self._evaluation, self._gradient_events]
-        flight.incidents.access = TorchAccess(flight, measuring, self._models)
+        self._access = flight.incidents.access = TorchAccess(flight, measuring, self._models)
         self.marked = False
         self.model_name = ""  # Of the latest call with gradients.
         self.open_call: Entry | None = None
-        self._call_trains = self.after_inference = self._saw_graph = False
+        self._call_trains = self.after_inference = self._saw_graph = self._looked_around = False
 
     # What the hook and the session ask.
 
@@ -79,6 +89,20 @@ class UpdateSteps(TorchAdapter):
         with self.paying():
             # Within DDP's wrapper no collective is called, so a step can be run again there.
             super().add_model(model_calls.replica(module))
+            self._access.count_writes_to(module)
+            self._flight.incidents.look_for_unwatched()
+        self._looked_around = False
+
+    def updates_made(self) -> int:
+        own = [each for each in census.instances(Optimizer) if getattr(each, "state", None)]
+        states = (
+            own[0].state.values() if len(own) == 1 else ()
+        )  # Of several, none counts all steps.
+        return int(next((s.get("step", 0) for s in states if isinstance(s, dict)), 0))
+
+    def learn_anew(self) -> None:
+        """A further optimizer may have a loss of its own."""
+        self._evaluation.learn_anew()
 
     def can_afford_model(self) -> bool:
         """Whether to look for a further model. A script may make one for every few steps."""
@@ -100,6 +124,7 @@ class UpdateSteps(TorchAdapter):
 
     def mark_step(self) -> None:
         self.marked = True
+        self._gradient_events.by_hand.switch_off()
         if not (self._anomalies.ignores_events or is_capturing()):
             self._clock.note((RECORDER, perf_counter(), None))
             self.adopt_compiled_in_place()
@@ -129,7 +154,8 @@ class UpdateSteps(TorchAdapter):
 
     def _watch_updates(self) -> UpdateWatch:
         updates = self._gradient_events.listen()
-        self._parts.append(LoaderTimer(self._clock, self._faults))
+        self._loaders = LoaderTimer(self._clock, self._faults)
+        self._parts.append(self._loaders)
         return updates
 
     def _listen_to(self, model: nn.Module, label: str) -> None:
@@ -163,6 +189,10 @@ class UpdateSteps(TorchAdapter):
         step.at, step.began, incidents.step = at, counter.began, at[2]
         if is_due or at[0] >= flight.next_due:
             measuring.begin(step, see_activations)
+            if not self._looked_around and flight.budget.can_afford():
+                self._looked_around = True  # A target network is often made after the optimizer.
+                with self.paying():
+                    self._entries.look_around()
         step.layout, self.step = measuring.inventory.layout, step
         if len(recent) > _BATCHES_KEPT:
             recent[-_BATCHES_KEPT - 1].calls = ()
@@ -189,9 +219,10 @@ class UpdateSteps(TorchAdapter):
         if step.calls and not (len(step.calls) == 1 and step.calls[0].is_light):
             call_buffer.shrink(step.calls, measuring.earlier_batch_room)
 
-    def save_loss(self, loss: Tensor) -> None:
-        """As a tensor, if that is due."""
-        if self._selection:
+    def note_loss(self, loss: Tensor | None) -> None:
+        """On a step that is due, this is about to go backward."""
+        self._evaluation.learned(loss)
+        if self._selection and loss is not None:
             self.on_value(_LOSS_PREFIX, [loss.detach().reshape(())])
 
     def _end_step(self) -> None:
@@ -204,7 +235,10 @@ class UpdateSteps(TorchAdapter):
             self._flight.end_step(step)
 
     def _end_last_step(self) -> None:
-        self._evaluation.stop()
+        self._flight.incidents.look_for_unwatched()
+        if self._gradient_events.by_hand.before:
+            self._gradient_events.end_update_by_hand()
+        self.leave_inference()
         if (step := self.step) and self.marked and not step.marks:
             self._clock.note((OTHER, perf_counter(), None))
             self.take_marks(step)
@@ -220,10 +254,14 @@ class UpdateSteps(TorchAdapter):
             self._end_step()
         return self.step is None
 
-    def leave_inference(self) -> None:
+    def leave_inference(self, for_backward: bool = False) -> None:
         """Training goes on. Call it if `after_inference`."""
         self.after_inference = False
-        self._evaluation.stop(training_resumes=True)
+        self._evaluation.stop()
+        if for_backward and self._doubtful:
+            self._doubtful.evaluates_by_mode, self._doubtful_losses = False, []
+        self._add_doubtful_losses()
+        self._doubtful = None
         self._entries.put_back()
 
     # The job's events.
@@ -239,6 +277,15 @@ class UpdateSteps(TorchAdapter):
             self._saw_graph = True
         if (outer := self.open_call) and entry.is_within(outer):
             return
+        if self._evaluation.open_taps:
+            self._evaluation.stop()
+        if self._gradient_events.by_hand.before:
+            self._gradient_events.end_update_by_hand()
+        if trains and entry.model_name and entry.evaluates_by_mode is not False:
+            if getattr(entry.module(), "training", False):
+                entry.evaluates_by_mode = True
+            elif entry.evaluates_by_mode and not self.marked and (not self.step or self.step.marks):
+                trains, self._doubtful = False, entry
         if not trains:
             return self._enter_without_gradients(entry, args, kwargs)
         note = self._clock.note
@@ -269,7 +316,6 @@ class UpdateSteps(TorchAdapter):
         self.after_inference = True
         if self._entries.lift_if_fused(entry):
             return
-        self._evaluation.stop()
         self._clock.note((CALL, perf_counter(), None))
         self.open_call, self._call_trains = entry, False
         if saves := bool(entry.model_name) and self.told in NO_TRAINING and self._may_evaluate():
@@ -294,18 +340,36 @@ class UpdateSteps(TorchAdapter):
                 self._save_return(entry.label, output)
             if entry.label and self._measuring.probing:
                 self._measuring.stop_probing(step)
+            if entry.model_name and self._call_trains:
+                self._evaluation.learn(entry.module(), output)
         clock.note((OTHER, perf_counter(), None))
         if len(clock.marks) > MAX_ITEMS:
             clock.fold()
-        module = None if self._call_trains or not entry.model_name else entry.module()
-        if module is not None and output is not None and not module.training:
-            self._evaluation.listen(output)
+        if self._call_trains or not entry.model_name or output is None:
+            return
+        # Within a step, such a call of a model in training mode makes targets.
+        if not (step and not step.marks and getattr(entry.module(), "training", False)):
+            with_gradients = self._doubtful is not None and is_grad_enabled()
+            self._evaluation.listen(output, tensors_in((args, kwargs)), with_gradients)
 
     def _on_evaluation_loss(self, loss: Tensor) -> None:
         if self._anomalies.ignores_events or is_capturing():
             return
+        data_set = self._loaders.data_set if self._loaders else 0
+        split = self._splits.name(self._flight.incidents.step, data_set)
+        self._doubtful_losses.append((loss.detach(), self._evaluation.rows, split))
+        if not loss.requires_grad or len(self._doubtful_losses) > _MAX_DOUBTFUL:
+            self._add_doubtful_losses()
+
+    def _add_doubtful_losses(self) -> None:
+        losses, self._doubtful_losses = self._doubtful_losses, []
+        for loss, rows, split in losses:
+            self._add_evaluation(loss, rows, split)
+
+    def _add_evaluation(self, loss: Tensor, rows: int, split: str) -> None:
         if self._may_evaluate() and self.told not in NO_TRAINING:
             self._begin_evaluation(ModeKeys.EVAL)
         if self._session.mode is not _TRAIN:
             self.on_value(_LOSS_PREFIX, [loss])
-        self._measuring.add_evaluation(self._session.counter.attempt.next_step - 1, loss)
+        global_step = self._session.counter.attempt.next_step - 1
+        self._measuring.add_evaluation(global_step, loss, rows, split)

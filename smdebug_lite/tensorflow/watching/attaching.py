@@ -1,4 +1,4 @@
-"""Joining calls of `fit` and `evaluate` that were given no callback.
+"""Joining calls of `fit`, `evaluate` and `train_on_batch`, and loops of the script's own.
 
 The methods are wrapped on Keras' `Model` class, for as long as anyone listens. Nothing is put on a
 model, so it saves, copies and pickles as ever.
@@ -14,6 +14,7 @@ from typing import Any
 
 from smdebug_lite.core.patches import Patch, Patches
 from smdebug_lite.tensorflow import internals, values
+from smdebug_lite.tensorflow.watching.own_updates import OwnUpdates
 
 # Where `callbacks` comes among each method's positional arguments.
 _POSITIONS = {"fit": 5, "evaluate": 6}
@@ -24,10 +25,10 @@ _before_fit: list[tuple[type, Callable[[Any], object]]] = []
 _patches: dict[tuple[type, str], Patch] = {}
 
 
-def on_first_fit(callback: Callable[[Any], object], keras_module: Any) -> Callable[[], None]:
-    """Have this Keras package call `callback(model)` just before a model that nobody watches fits.
+def on_first_training(callback: Callable[[Any], object], keras_module: Any) -> Callable[[], None]:
+    """Have this Keras call `callback(model)` as a model that nobody watches begins to train.
 
-    If the callback watches the model, that very fit is recorded. Returns a function that undoes it.
+    If the callback watches the model, that very step is recorded. Returns what undoes this.
     """
     entry = keras_module.Model, callback
     _before_fit.append(entry)
@@ -58,12 +59,18 @@ def detach(watcher: Any) -> None:
 
 
 def _wrap(kind: type) -> None:
-    for name in _POSITIONS:
+    wrappers = {name: functools.partial(_joined, kind, name) for name in _POSITIONS}
+    if values.LAYER and issubclass(kind, values.LAYER):
+        wrappers["train_on_batch"] = functools.partial(_joined_batch, kind)
+        _own_updates.patches.hold(_own_updates)
+    for name, wrap in wrappers.items():
         if (kind, name) not in _patches:
-            _patches[kind, name] = Patch(kind, name, functools.partial(_joined, kind, name))
+            _patches[kind, name] = Patch(kind, name, wrap)
 
 
 def _unwrap_if_unused() -> None:
+    if not (_watchers or _before_fit):
+        _own_updates.patches.release(_own_updates)
     for key, patch in [] if _watchers or _before_fit else list(_patches.items()):
         if patch.undo():
             del _patches[key]
@@ -74,15 +81,14 @@ def _joined(kind: type, name: str, method: Any) -> Any:
 
     @functools.wraps(method)
     def joined(model: Any, *args: Any, **kwargs: Any) -> Any:
-        for its_kind, callback in list(_before_fit):
-            if name == "fit" and its_kind is kind and id(model) not in _watchers:
-                callback(model)
-        _, watcher = _watchers.get(id(model), (None, None))
+        watcher = _watcher_of(model, kind if name == "fit" else None)
         if watcher is None or not watcher._faults.attempt(watcher.can_join):
-            return method(model, *args, **kwargs)
+            with _own_updates.pausing():
+                return method(model, *args, **kwargs)
         positional, shielding = len(args) > position, watcher._faults.shielding
         given = args[position] if positional else kwargs.get("callbacks")
         with (
+            _own_updates.pausing(),
             shielding(watcher.joining),
             shielding(_including, watcher.callback, given, model) as callbacks,
         ):
@@ -93,6 +99,62 @@ def _joined(kind: type, name: str, method: Any) -> Any:
             return method(model, *args, **kwargs)
 
     return joined
+
+
+def _joined_batch(kind: type, method: Any) -> Any:
+    @functools.wraps(method)
+    def joined(model: Any, *args: Any, **kwargs: Any) -> Any:
+        watcher = _watcher_of(model, kind)
+        if watcher is None or not watcher._faults.attempt(_can_join_batch, watcher, model):
+            return method(model, *args, **kwargs)
+        shielding = watcher._faults.shielding
+        with _own_updates.pausing(), shielding(watcher.joining), shielding(_as_fit, watcher, model):
+            return method(model, *args, **kwargs)
+
+    return joined
+
+
+def _can_join_batch(watcher: Any, model: Any) -> bool:
+    is_idle = watcher.can_join() and watcher.models.fitted is None
+    return is_idle and model.compiled and model.steps_per_execution == 1
+
+
+@contextlib.contextmanager
+def _as_fit(watcher: Any, model: Any) -> Iterator[None]:
+    """Tell the watcher what a `fit` of one batch would."""
+    model.make_train_function()
+    watcher.callback.set_model(model)
+    watcher.callback.set_params({"steps": 1})
+    watcher.is_one_batch = True
+    try:
+        watcher.begin("train")
+        watcher.begin_batch(0, True)
+        yield
+        watcher.end("train")
+    finally:
+        watcher.is_one_batch = False
+
+
+def _watcher_of(model: Any, kind_that_trains: type | None) -> Any:
+    for its_kind, callback in list(_before_fit):
+        if its_kind is kind_that_trains and id(model) not in _watchers:
+            callback(model)
+    return _watchers.get(id(model), (None, None))[1]
+
+
+def _find_own_steps(variables: list[Any], called: list[Any]) -> tuple[Any, Any] | None:
+    """A watched model that holds the first of these, or else one that has been called."""
+    watched = [reference() for reference, _ in list(_watchers.values())]
+    for model in (*watched, *called):
+        if model is not None and any(weight is variables[0] for weight in model.weights):
+            kind = next((k for k, _ in _before_fit if isinstance(model, k)), None)
+            if watcher := _watcher_of(model, kind):
+                return watcher.own_steps, model
+    return None
+
+
+_own_updates = OwnUpdates(_find_own_steps)
+_own_updates.is_alone = lambda: not _watchers
 
 
 @contextlib.contextmanager

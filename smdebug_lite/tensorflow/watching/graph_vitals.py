@@ -27,6 +27,7 @@ from smdebug_lite.tensorflow.watching.step_taps import Spy, Update, gradient_nor
 _KEY = "smdebug_lite vitals"
 _SMALL = 1 << 12
 # A row: loss, learning rate, skipped, whether it looked finite, the norms' time, and the norms.
+# Several losses follow those.
 _NORMS = 5
 
 
@@ -41,6 +42,7 @@ class Inside:
         self._model, self._find_optimizers, self._faults = model, find_optimizers, faults
         self._has_loss = self._scaled = False
         self._variables: list[Any] = []
+        self._loss_names: tuple[str, ...] = ()
         self._row: Any = None
         self._kept: dict[int, tuple[Kept | None, Any]] = {}
         self._orders_now = (math.inf, 0.0, math.inf, math.inf)
@@ -79,7 +81,9 @@ class Inside:
 
             with Spy(self._model, self._find_optimizers(), updating) as spy:
                 logs = step(data)
-            row = self._make_row(spy.loss(), parts)
+            row, several = self._make_row(spy.loss(), parts), spy.several_losses(logs)
+            self._loss_names = tuple(several)
+            row = self._tf.concat([row, self._tf.stack([*several.values()])], 0) if several else row
             if (graph := values.traced_graph()) is not None:
                 self.draws = self.draws or tracing.has_seeded_draws(graph)
             if began is None:
@@ -108,7 +112,9 @@ class Inside:
             flat = values.as_numpy(self._rows)
             values.write(self._rows, np.zeros(0))
             values.write(self._steps, np.zeros((), np.int32))
-            rows = flat.reshape(-1, _NORMS + len(self._variables) + 2).tolist()
+            rows = flat.reshape(
+                -1, _NORMS + len(self._variables) + len(self._loss_names) + 2
+            ).tolist()
             readings = []
             for *row, began, ended in rows:
                 readings.append(self._read(row))
@@ -120,7 +126,9 @@ class Inside:
         return readings
 
     def _read(self, row: list[float]) -> Reading:
-        reading, norms = Reading(), row[_NORMS:]
+        reading, norms = Reading(), row[_NORMS : len(row) - len(self._loss_names)]
+        if self._loss_names:
+            reading.loss_names, reading.losses = self._loss_names, row[_NORMS + len(norms) :]
         loss, reading.learning_rate, skipped, finite, reading.probe_seconds = row[:_NORMS]
         reading.skipped, reading.scaled, reading.looked_finite = (
             skipped > 0,

@@ -55,11 +55,13 @@ class SideRun:
         observe: Callable[[Trace], Any],
         batch: Any,
         jit_compile: bool = False,
+        still: bool = True,
     ) -> None:
         tf = self._tf = sys.modules["tensorflow"]
         if watched.model.run_eagerly or tf.config.functions_run_eagerly():
             raise Unsafe("it runs eagerly, and its Python may have effects that cannot be undone")
         self._watched, self._layers, self._observe = watched, layers, observe
+        self._still = still  # Or else the updates are made, and undone with the other effects.
         self._specs = tf.nest.map_structure(self._spec, self._as_tensors(batch))
         function = tf.function(self._run, autograph=False, jit_compile=jit_compile)
         with tracing.drawing_aside():
@@ -84,7 +86,9 @@ class SideRun:
     def _run(self, batch: Any) -> Any:
         watched, trace = self._watched, Trace(values.traced_graph(), batch)
         step = getattr(watched.step, "python_function", watched.step)
-        with Spy(watched.model, watched.find_optimizers(), trace.updates.append, still=True) as spy:
+        with Spy(
+            watched.model, watched.find_optimizers(), trace.updates.append, self._still
+        ) as spy:
             for layer in self._layers:
                 spy.set(layer, "call", _noting(layer, layer.call, trace))
             self._tf.autograph.experimental.do_not_convert(step)(batch)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
@@ -17,6 +18,7 @@ from smdebug_lite.capture.flight.flight import Flight
 from smdebug_lite.capture.flight.model_access import Group, ModelAccess, Origin, Symptom
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.records import StepId
+from smdebug_lite.core.vitals import EVALUATION, LOSS_OF, STEP_LAYOUT, STEPS, Layout
 from smdebug_lite.profiler.thinning import CALL, GAP, GAP_IN_STEP, INFERENCE, RECORDER, WHOLE_STEP
 from smdebug_lite.tensorflow import values
 from smdebug_lite.tensorflow.functions import Piece
@@ -48,8 +50,12 @@ class KerasAccess(ModelAccess):
         vars(self).pop("probes", None)
 
     def batch_shapes(self) -> list[list[int]]:
+        return self.shapes_now() or self._last_shapes
+
+    def shapes_now(self) -> list[list[int]]:
+        """Those of the running call's batch, if Python has it."""
         shapes = (getattr(leaf, "shape", None) for leaf in values.leaves(self.batch))
-        return [list(shape) for shape in shapes if shape is not None] or self._last_shapes
+        return [list(shape) for shape in shapes if shape is not None]
 
     def tensors(self, step: Reading, before_update: bool, with_weights: bool) -> list[Group]:
         groups: list[Group] = [(step.batch_tensors(), True)]
@@ -82,6 +88,20 @@ class KerasAccess(ModelAccess):
         self.probes.update()
         return Investigation(self.probes, seconds).of(step, earlier[-1] if earlier else None)
 
+    def origin_to_hold(
+        self, step: Reading, earlier: list[Reading], seconds: float
+    ) -> Origin | None:
+        return Investigation(self.probes, seconds).of_batch(step)
+
+    def spoiled_state(self) -> tuple[str, str] | None:
+        self.probes.update()
+        for weight in self.probes.catalog.weights:
+            kind = kind_of(weight.variable)
+            # A mask that does not train may be infinite.
+            if kind == "NaN" or (kind and (weight.variable.trainable or "moving_" in weight.path)):
+                return weight.path, kind
+        return None
+
 
 class Measuring:
     """The adapter calls `before` and `after` around each call."""
@@ -95,7 +115,11 @@ class Measuring:
         self._watched: WatchedStep | None = None  # The one that trained last.
         self._kept: Kept | None = None
         self._sample: Sample | None = None
-        self._calls = self._limits_until = 0
+        self.split = EVALUATION  # That of the running evaluation.
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._layouts: dict[tuple[str, ...], Layout] = {(): STEP_LAYOUT}
+        self._loss_names: tuple[str, ...] = ()
+        self._calls = self._limits_until = self._numbered = self._optimizer = 0
         self._called_at = 0.0
         self._spike_limits = math.inf, math.inf
         self._keeps = self._scaled = False  # A step that is not finite would be looked into.
@@ -142,23 +166,59 @@ class Measuring:
             if ACTIVATIONS in sample.seconds:
                 self._budget.expect(ACTIVATIONS, 0)  # It is traced now.
 
-    def after(self, watched: WatchedStep, at: StepId, began: float, count: int) -> None:
+    def after(self, watched: WatchedStep, at: StepId, began: float, count: int, logs: Any) -> None:
         """The call has run `count` steps, of which `at` is the first."""
         self._clock.note((RECORDER, perf_counter(), None))
         try:
             if watched.inside:
                 readings = watched.inside.take(self._called_at)
             else:
-                readings = [watched.outside.take()] if watched.outside else []
+                readings = [watched.outside.take(logs)] if watched.outside else []
             if watched.trains and readings:
-                self._add_steps(watched, readings, at, began, count)
+                waited, first = -1.0, readings[0]
+                if self.access.batch is not None:
+                    first.batch, first.kept = self.access.batch, first.kept or self._kept
+                elif not watched.on_torch:
+                    # The graph fetched its batches. Its stamps hold our own work in a split call.
+                    waits = (reading.wait_seconds for reading in readings)
+                    waited = math.nan if self.ran_alone else sum(waits) / count
+                self._add_steps(watched.probes, readings, at, began, count, waited)
             for number, reading in enumerate(() if watched.trains else readings):
                 if reading.has_loss:
                     latest = self._flight.incidents.step
-                    self._flight.add_evaluation(at.step + number, latest, reading.loss)
+                    rows = next((s[0] for s in self.access.shapes_now() if s), 1)
+                    self._flight.add_evaluation(
+                        at.step + number, latest, reading.loss, rows, self.split
+                    )
         finally:
             self._kept = self._sample = None
             self._clock.resume(GAP_IN_STEP)
+
+    def add_own_step(
+        self, reading: Reading, at: StepId, began: float, probes: Probes, sample: Sample | None
+    ) -> None:
+        """Record a step that Keras did not run."""
+        self.access.probes, self._sample, self._optimizer = probes, sample, reading.optimizer
+        try:
+            if at[0] >= self._flight.next_due:
+                self._flight.look(at)
+            self._add_steps(probes, [reading], at, began, 1, -1.0)
+        finally:
+            reading.variables, reading.batch, self._sample = (), None, None
+            self.access.let_go()
+
+    def number_of(self, optimizers: list[Any]) -> int:
+        """In the vitals, that of a step which these optimizers make."""
+        if optimizers and optimizers[0] not in self._numbers:
+            self._numbers[optimizers[0]], self._numbered = self._numbered, self._numbered + 1
+        return self._numbers[optimizers[0]] if optimizers else 0
+
+    def check_state(self, probes: Probes | None = None) -> None:
+        """Training is over for now, and no later loss need show what its last update did."""
+        probes = probes or vars(self.access).get("probes")
+        if probes and self._budget.can_afford(probes.reading_seconds()):
+            self.access.probes = probes
+            self._anomalies.check_state(self._flight.incidents.step)
 
     def let_go(self) -> None:
         """A call of `fit` or `evaluate` is over. Hold nothing of its model."""
@@ -175,6 +235,8 @@ class Measuring:
             self._budget.charge(_BRANCH_SECONDS * len(probes.parameters) * bool(watched.inside))
             self._budget.expect(ACTIVATIONS, probes.tracing_seconds())
             self._budget.expect(PARAMETERS, probes.reading_seconds())
+        if watched is not self._watched:
+            self._optimizer = self.number_of(watched.find_optimizers())
         self._watched, self.access.probes = watched, watched.probes
         self._flight.look(at)
         if watched.functions.several:
@@ -199,18 +261,23 @@ class Measuring:
         return float(self._keeps), *self._spike_limits
 
     def _add_steps(
-        self, watched: WatchedStep, readings: list[Reading], at: StepId, began: float, count: int
+        self,
+        probes: Probes,
+        readings: list[Reading],
+        at: StepId,
+        began: float,
+        count: int,
+        waited: float,
     ) -> None:
-        flight, first, batch = self._flight, readings[0], self.access.batch
+        flight, first = self._flight, readings[0]
         marks, recent = self._clock.take(), flight.incidents.recent
-        first.at, first.began, probing, waited = at, began, 0.0, -1.0
-        if batch is not None:
-            first.batch, first.kept = batch, first.kept or self._kept
-        elif not watched.on_torch:
-            # The graph fetched its batches. Its stamps also hold our own work in a split call.
-            waited = math.nan if self.ran_alone else sum(r.wait_seconds for r in readings) / count
+        first.at, first.began, probing = at, began, 0.0
+        if first.loss_names != self._loss_names:
+            several = self._loss_names = first.loss_names
+            columns = (*STEP_LAYOUT.columns, *(LOSS_OF + name for name in several))
+            flight.use_layout(self._layouts.setdefault(several, Layout(STEPS, columns)))
         if sample := self._sample:
-            for layout, table in watched.probes.tables(sample, first):
+            for layout, table in probes.tables(sample, first):
                 flight.add_layers(layout, first, table)
         for reading in readings:
             if reading.probe_seconds:
@@ -220,6 +287,7 @@ class Measuring:
             reading.at = StepId(at[0] + number, at[1], at[2] + number) if number else at
             reading.began, reading.marks, reading.share = began, marks, count
             reading.probe_seconds, reading.data_seconds = probing, waited
+            reading.optimizer = self._optimizer
             flight.incidents.step, self._scaled = reading.at[2], reading.scaled
             flight.end_step(reading)
             try:

@@ -162,11 +162,18 @@ class Investigation:
         why = "running it again gave finite values"
         if self._not_replayed:
             why = f"the step was not run again, because {self._not_replayed}"
-        if not reading.has_loss or math.isfinite(reading.loss):
+        if not reading.has_loss:
+            message = f"Gradients are not finite, and no loss was seen. Origin unknown: {why}."
+            return self._origin(reading, "unknown", None, message)
+        if math.isfinite(reading.loss):
             message = f"The loss is finite, but gradients are not. The layer is unknown: {why}."
             return self._origin(reading, "backward", None, message)
         message = f"The loss is {reading.loss}. Origin unknown: {why}."
         return self._origin(reading, "unknown", None, message)
+
+    def of_batch(self, reading: Reading) -> Origin | None:
+        """If the batch itself is not finite."""
+        return self._in_batch(reading, None)
 
     def _spoiled(self, reading: Reading) -> list[str]:
         """The parameters that were not finite when the step began."""
@@ -187,10 +194,14 @@ class Investigation:
             message = f"{spoiled[0]} was not finite {when}. Origin unknown."
             return self._origin(reading, "unknown", spoiled[0], message, evidence)
         more = f", nor were {len(spoiled) - 1} more" if spoiled[1:] else ""
-        checked = "gradients" if previous.norms or previous.kept else "the one gradient checked"
+        checked = "gradients" if previous.norms or previous.kept else "the gradients checked"
+        seen = (
+            f"The loss and {checked}"
+            if previous.has_loss
+            else f"The {checked.removeprefix('the ')}"
+        )
         message = (
-            f"The loss and {checked} were finite, but after the optimizer's update "
-            f"{spoiled[0]} was not{more}."
+            f"{seen} were finite, but after the optimizer's update {spoiled[0]} was not{more}."
         )
         return self._origin(previous, "optimizer", spoiled[0], message, evidence)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smdebug_lite.capture.flight.budget import ACTIVATIONS, PARAMETERS
-from smdebug_lite.capture.flight.model_access import PARTS, activation_table
+from smdebug_lite.capture.flight.model_access import LEAST_ROWS, PARTS, activation_table
 from smdebug_lite.core import vitals
 from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.vitals import ActivationVitals, Layout, ParameterVitals
@@ -53,6 +53,7 @@ class ActivationProbe:
     def __init__(self, watched: WatchedStep, layers: list[Any], catalog: Catalog) -> None:
         self._watched, self._layers, self._catalog = watched, layers, catalog
         self._runs: list[tuple[SideRun, Layout, list[bool], list[Any]]] = []
+        self._still = True
         self._traced: tuple[Layout, list[bool], list[Any]]
 
     def take(self, batch: Any) -> LayerSample | None:
@@ -62,7 +63,15 @@ class ActivationProbe:
             if len(self._runs) == _MAX_TRACES:
                 return None
             jit_compile = bool(self._watched.model.jit_compile)  # XLA has its own random numbers.
-            run = SideRun(self._watched, self._layers, self._observe, batch, jit_compile)
+            # A second optimizer's gradients depend on the first one's update.
+            found = self._watched.find_optimizers() if self._watched.inside is None else []
+            if found[1:] and not (found := [optimizer for optimizer in found if optimizer.built]):
+                return None
+            sizes = (math.prod(v.shape) for o in (self._watched.model, *found) for v in o.variables)
+            self._still = not (found[1:] and can_keep(4 * sum(sizes)))
+            run = SideRun(
+                self._watched, self._layers, self._observe, batch, jit_compile, self._still
+            )
             self._runs.append(known := (run, *self._traced))
         run, layout, with_input, variables = known
         cells, norms = run.run(batch)
@@ -92,9 +101,10 @@ class ActivationProbe:
         layout = Layout(ACTIVATIONS, ActivationVitals._fields, tuple(kinds), tuple(kinds.values()))
         if self._runs and vars(self._runs[0][1]) == vars(layout):
             layout = self._runs[0][1]
-        updates = trace.updates if self._watched.inside is None and not trace.updates[1:] else []
-        self._traced = layout, with_input, updates[0].variables if updates else []
-        norms = gradient_norms(updates[0]) if updates else tf.zeros(0)
+        are_true = self._watched.inside is None and not (self._still and trace.updates[1:])
+        updates = trace.updates if are_true else []
+        self._traced = layout, with_input, [v for update in updates for v in update.variables]
+        norms = tf.concat([tf.zeros(0), *map(gradient_norms, updates)], 0)
         return tf.stack(cells) if cells else tf.zeros((0, PARTS)), norms
 
 
@@ -115,6 +125,7 @@ def _measure(tensor: Any, channels_first: bool) -> Any:
     spread = tf.sqrt(tf.reduce_mean(tf.square(rows - mean)))
     shares = (tf.reduce_all(rows == 0, 0), sizes > 0.99, sizes < 0.01)
     counted = [tf.reduce_mean(tf.cast(share, tf.float32)) for share in shares]
+    counted[0] = tf.where(tf.shape(rows)[0] < LEAST_ROWS, math.nan, counted[0])
     return tf.stack([mean, spread, tf.reduce_min(rows), tf.reduce_max(rows), *counted])
 
 

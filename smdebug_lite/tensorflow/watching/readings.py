@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,7 @@ class Reading(Step):
     variables: Sequence[Any] = ()
     norms: list[float] | None = None
     wait_seconds = math.nan  # For the batch, where it is fetched inside the graph.
+    loss_names: tuple[str, ...] = ()  # Those of `losses`.
     batch: Any = None
     kept: Kept | None = None
 
@@ -39,6 +40,15 @@ class Reading(Step):
         """None if it could not be told."""
         if loss is not None:
             self.loss, self.has_loss = float(loss), True
+
+    def set_losses(self, named: Mapping[str, Any], are_minimized: bool) -> None:
+        """A step's losses by name. If each is an optimizer's, the step's loss is their sum."""
+        wholes = [named[name] for name in ("loss", "total_loss") if name in named]
+        if wholes or len(named) == 1:
+            return self.set_loss([*wholes, *named.values()][0])
+        self.loss_names, self.losses = tuple(named), list(map(float, named.values()))
+        if named and (are_minimized or not math.isfinite(sum(self.losses))):
+            self.set_loss(sum(self.losses))
 
     def set_norms(self, variables: Sequence[Any], norms: list[float]) -> None:
         """Which also gives the global norm."""

@@ -42,6 +42,7 @@ class Spy(Patches):
         self._tracked: Any = None
         self._target: Any = None
         self._losses: list[Any] = []
+        self.own_losses: dict[int, tuple[Any, Any]] = {}  # By optimizer: its target, and as a loss.
         # All is looked up before anything is patched, so that a failure leaves nothing behind.
         trackers = (metric for metric in model.metrics if metric.name == "loss")
         wrappers = [(m, "update_state", self._tracking(m.update_state)) for m in trackers]
@@ -55,6 +56,14 @@ class Spy(Patches):
         if self._tracked is not None or not self._losses:
             return self._tracked
         return sum(self._losses[1:], self._losses[0])
+
+    def several_losses(self, logs: Any) -> dict[str, Any]:
+        """Where optimizers have losses of their own: those, by their names in the logs."""
+        if len(self.own_losses) < 2:
+            return {}
+        named = {id(value): str(key) for key, value in logs.items()} if type(logs) is dict else {}
+        numbered = enumerate(self.own_losses.values())
+        return {named.get(id(target), f"optimizer {n}"): loss for n, (target, loss) in numbered}
 
     def remove(self) -> None:
         try:
@@ -95,10 +104,12 @@ class Spy(Patches):
     def _note(self, optimizer: Any, variables: list[Any], gradients: list[Any]) -> None:
         tf, scale = self._tf, optimizer.scale_loss(1.0)
         loss, self._target = self._target, None
-        if loss is not None:
+        is_shared = any(loss is earlier for earlier, _ in self.own_losses.values())
+        if (target := loss) is not None and not is_shared:
             loss = tf.cast(loss if loss.shape.rank == 0 else tf.reduce_sum(loss), tf.float32)
             loss = loss if isinstance(scale, float) and scale == 1 else loss / scale
             self._losses.append(loss)
+            self.own_losses[id(optimizer)] = target, loss
         loss = loss if self._tracked is None else self._tracked
         self._on_update(Update(optimizer, variables, gradients, scale, loss))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -25,7 +25,8 @@ class Outside:
         self._scalers = [o for o in self._optimizers if names.inner(o) is not o]
         self._reading = Reading()
         self._scales: list[float] = []
-        self._totals: tuple[float, float] | None = None
+        self._is_custom = not functions.is_stock
+        self._totals: list[tuple[Any, tuple[float, float]]] = []
 
     def before(self, exact: bool) -> bool:
         """Call before the step. True if it is to go through `run`, which needs it `exact`."""
@@ -34,7 +35,9 @@ class Outside:
         reading.learning_rate, reading.scaled = max(rates, default=math.nan), bool(self._scalers)
         self._scales = self._read_scales()
         exact = exact and self._can_be_exact
-        self._totals = None if exact else updates.totals(self._model)
+        metrics = [] if exact else self._model.metrics
+        named = (m for m in metrics if m.name == "loss" or (self._is_custom and "loss" in m.name))
+        self._totals = [(m, updates.totals(m)) for m in named if values.is_a(m, "Mean")]
         return exact
 
     def run(self, step: Callable[[], Any], faults: Faults) -> Any:
@@ -43,11 +46,20 @@ class Outside:
         self._reading.set_loss(None if loss is None else float(loss))
         return logs
 
-    def take(self) -> Reading:
+    def take(self, logs: Any) -> Reading:
         """Call after the step. Of a call with several, the loss is their mean."""
         reading = self._reading
-        if self._totals is not None:
-            reading.set_loss(updates.since(self._model, self._totals))
+        given = ((metric.name, updates.since(metric, before)) for metric, before in self._totals)
+        losses = {name: loss for name, loss in given if loss is not None}
+        # With no metric at work, a custom step's logs are this batch's own values.
+        is_tracked = any(updates.totals(metric)[1] for metric, _ in self._totals if not losses)
+        if self._is_custom and isinstance(logs, Mapping) and not (losses or is_tracked):
+            own = ((k, values.as_numpy(v)) for k, v in logs.items() if "loss" in str(k).lower())
+            losses = {str(name): float(value.item()) for name, value in own if value.size == 1}
+        if losses:
+            reading.set_losses(
+                losses, sum(getattr(o, "built", 1) for o in self._optimizers) == len(losses)
+            )
         scales = zip(self._read_scales(), self._scales, strict=True)
         reading.skipped = any(after < before for after, before in scales)
         return reading

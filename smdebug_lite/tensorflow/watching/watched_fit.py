@@ -12,27 +12,30 @@ from typing import Any
 
 from smdebug_lite.capture.session import Session
 from smdebug_lite.core.records import StepId
+from smdebug_lite.core.vitals import EVALUATION
 from smdebug_lite.profiler.thinning import DATA, GAP, INFERENCE, OTHER, WHOLE_STEP
+from smdebug_lite.tensorflow import internals, names
 from smdebug_lite.tensorflow.fit import FitLoop
 from smdebug_lite.tensorflow.functions import Piece, StepFunctions
 from smdebug_lite.tensorflow.watching import attaching
 from smdebug_lite.tensorflow.watching.measuring import Measuring
+from smdebug_lite.tensorflow.watching.own_steps import OwnSteps
 from smdebug_lite.tensorflow.watching.stepping import WatchedStep
 
 
 class WatchedFit(FitLoop):
     """Measures each call of a step function, and joins calls that were given no callback."""
 
-    no_step_advice = (
-        "A step is a batch of model.fit. For vitals of a GradientTape loop, make its step the "
-        "model's train_step and call fit. To save its tensors only, use hook.wrap_tape."
-    )
+    no_step_advice = "A step is a batch of fit, or an update by an optimizer of Keras 3."
 
     def __init__(self, session: Session, callback: Any) -> None:
         super().__init__(session, callback)
         assert session.flight
         self._flight, self._clock = session.flight, session.flight.clock
         self._measuring = Measuring(session.flight, self._faults)
+        self.own_steps = OwnSteps(session, self._measuring)
+        self.is_one_batch = False  # The running loop is a call of `train_on_batch`.
+        self._evaluations = 0, 0  # The latest training step, and the calls of `evaluate` since.
         self._watched: WatchedStep | None = None
         # What we know of a step function is kept on it, and so is freed with its model.
         self._holders: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -45,7 +48,12 @@ class WatchedFit(FitLoop):
         attaching.attach(model, self)
 
     def is_timing(self) -> bool:
-        return self._watched is not None and self.models.fitted is not None
+        is_fitting = self._watched is not None and self.models.fitted is not None
+        return is_fitting or self.own_steps.is_beginning
+
+    def updates_made(self) -> int:
+        found = names.find(self.models.fitted, ())
+        return internals.updates_counted(found) if len(found) == 1 else 0
 
     def can_join(self) -> bool:
         """False on a thread that evaluates while another trains."""
@@ -72,21 +80,31 @@ class WatchedFit(FitLoop):
                 self._in_epoch = False
                 self.end_loop()
                 self._forget_functions()
+                self.own_steps.catch_up()
 
     def begin(self, verb: str) -> None:
         super().begin(verb)
+        if verb == "test":
+            step, calls = self._flight.incidents.step, 0
+            if not self._in_epoch:
+                calls = 1 + self._evaluations[1] * (self._evaluations[0] == step)
+                self._evaluations = step, calls
+            self._measuring.split = f"evaluate {calls}".removesuffix(" 1") if calls else EVALUATION
         if verb == "train":  # What came before is no part of a step.
             self._clock.marks[:] = OTHER, perf_counter(), None
             self._clock.thread = threading.get_ident()
 
     def end(self, verb: str) -> None:
         super().end(verb)
+        if verb == "train" and not self.is_one_batch:
+            self._measuring.check_state()
         if not self._in_epoch:
             self._clock.resume(GAP)
 
     def detach(self) -> None:
         try:
             attaching.detach(self)
+            self.own_steps.remove()
             for holder in list(self._holders):
                 vars(holder).pop(self._key, None)
         finally:
@@ -175,7 +193,7 @@ class WatchedFit(FitLoop):
         try:
             if self._session.flight:
                 count = self._session.counter.attempt.next_step - at[0]
-                self._measuring.after(watched, at, began, count)
+                self._measuring.after(watched, at, began, count, self._logs)
         except Exception as error:
             self._faults.report("steps without vitals", "Cannot measure a step", error)
 

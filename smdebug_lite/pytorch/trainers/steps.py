@@ -11,19 +11,18 @@ from torch import Tensor
 
 from smdebug_lite.capture.session import Session
 from smdebug_lite.core.clock import now_us
+from smdebug_lite.core.faults import Faults
 from smdebug_lite.core.modes import ModeKeys
 from smdebug_lite.core.records import SCALAR_PREFIX, StepId
 from smdebug_lite.profiler.thinning import GAP
-from smdebug_lite.pytorch.watching.job_context import is_loss
+from smdebug_lite.pytorch.watching.loss_code import is_loss
 from smdebug_lite.pytorch.watching.phase_modules import Entry
 from smdebug_lite.pytorch.watching.record import TorchStep
 from smdebug_lite.pytorch.watching.update_steps import UpdateSteps
 
 
 class TrainerSteps(UpdateSteps):
-    """Numbers its training steps as the trainer does."""
-
-    asks_whether_to_stop = True
+    """Numbers its training steps as the trainer does, from `follow` until `unfollow`."""
 
     def __init__(self, session: Session, snapshot: Callable[[Any], Any]) -> None:
         super().__init__(session, snapshot)
@@ -34,17 +33,20 @@ class TrainerSteps(UpdateSteps):
 
     # What a callback tells and asks.
 
-    def follow(self, global_step: Callable[[], int], is_last_pass: Callable[[], bool]) -> None:
-        """Training begins, or begins again.
-
-        `global_step` gives the trainer's count of updates. `is_last_pass` says whether an update
-        is sure to follow the running backward pass, so that gradients are seen before clipping.
-        """
+    def follow(self, global_step: Callable[[], int]) -> None:
+        """Training begins, or begins again. `global_step` gives the trainer's count of updates."""
         self._measuring.remove()
+        self._may_evaluate()
         self.step = None  # What a failed start had half done.
-        self._global_step, self._gradient_events.is_last_pass = global_step, is_last_pass
+        self._global_step, self.asks_whether_to_stop = global_step, True
+        self._gradient_events.by_hand.switch_off()
         self._session.counter.renumber(ModeKeys.TRAIN, global_step())
         self._flight.incidents.step = max(global_step() - 1, 0)
+
+    def unfollow(self) -> None:
+        """The trainer is done, and the script may go on by itself."""
+        self._global_step, self.asks_whether_to_stop = int, False
+        self.expect_training()
 
     def end_update(self) -> None:
         """The trainer has counted an update, whether or not an optimizer was seen to make it."""
@@ -64,14 +66,14 @@ class TrainerSteps(UpdateSteps):
         self.told, self._gradient_events.only_evaluates = ModeKeys.EVAL, surely
         self._batch_began, self._heard_loss = False, None
 
-    def end_evaluation(self, returned: Any = None) -> None:
+    def end_evaluation(self, split: str, returned: Any = None) -> None:
         """An evaluation batch is done. If it has `returned` no loss, the first one seen counts."""
         self._evaluation.stop()
         if self._may_evaluate():
             self._begin_evaluation(ModeKeys.EVAL)
         loss = returned if is_loss(returned) else self._heard_loss
         if loss is not None:
-            super()._on_evaluation_loss(loss.detach())
+            self._add_evaluation(loss.detach(), self._evaluation.rows, split)
         self._heard_loss = None
 
     def save_metrics(self, numbers: Iterable[tuple[str, Any]], mode: ModeKeys) -> None:
@@ -96,6 +98,9 @@ class TrainerSteps(UpdateSteps):
         return self._stops
 
     # Where it differs from any watched job.
+
+    def updates_made(self) -> int:
+        return 0 if self.asks_whether_to_stop else super().updates_made()  # The trainer has said.
 
     def disown(self) -> None:
         self._global_step = int  # Lets go of the trainer.
@@ -139,5 +144,40 @@ class TrainerSteps(UpdateSteps):
                 activations.tap(label, False)
 
     def _on_evaluation_loss(self, loss: Tensor) -> None:
-        if self.told is ModeKeys.EVAL and self._heard_loss is None:
+        if not self.asks_whether_to_stop:
+            super()._on_evaluation_loss(loss)
+        elif self.told is ModeKeys.EVAL and self._heard_loss is None:
             self._heard_loss = loss
+
+
+class TrainerEvents:
+    """Passes a trainer's events to a hook, which here outlasts the trainer, as `run`'s does."""
+
+    def __init__(self, hook: Any) -> None:
+        self.hook, self._training = hook, False
+
+    @property
+    def _faults(self) -> Faults:
+        return self.hook._faults
+
+    def _begin(self, model: Any, global_step: Callable[[], int]) -> None:
+        # A second trainer counts from 0 again, which would take back the first one's steps.
+        upcoming = self.hook._session.counter.upcoming(ModeKeys.TRAIN).mode_step
+        earlier, self._training = 0 if global_step() else upcoming, True
+        self._tell(TrainerSteps.follow, lambda: earlier + global_step())
+
+    def _end(self, error: BaseException | None = None) -> None:
+        self._tell(TrainerSteps.unfollow)
+        self._training = False
+
+    def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
+        """Call a method of `TrainerSteps`. A hook that is idle or closed ignores it."""
+        session = self.hook._session
+        is_heard = session.flight and self._training
+        result = self._faults.attempt(event, session.adapter, *args) if is_heard else None
+        self._faults.raise_if_strict()
+        return result
+
+    def _save_metrics(self, metrics: Iterable[tuple[str, Any]], mode: ModeKeys) -> None:
+        numbers = (m for m in metrics if type(m[1]) is float or self.hook._is_one_number(m[1]))
+        self._tell(TrainerSteps.save_metrics, numbers, mode)

@@ -1,26 +1,28 @@
-"""The callback for Lightning, but for its base class, which each import name has its own of."""
+"""The events of Lightning's `Trainer`, under either of its import names."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
 from typing import Any
 
 from torch import Tensor
 
 from smdebug_lite.core.faults import guarded, guarded_for_user
 from smdebug_lite.core.modes import ModeKeys
-from smdebug_lite.trainers.callback import BaseCallback
-from smdebug_lite.trainers.trainer_steps import TrainerSteps
+from smdebug_lite.core.patches import Patch
+from smdebug_lite.core.vitals import numbered
+from smdebug_lite.pytorch.trainers.steps import TrainerEvents, TrainerSteps
 
 
-class LightningEvents(BaseCallback):
+class LightningEvents(TrainerEvents):
     """It begins after the sanity check, and after a checkpoint has been restored."""
 
     @guarded_for_user  # A folder that is taken is the script's to hear of.
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._logged: dict[str, Any] = {}
         self._step_before, self._updated = trainer.global_step, False
-        self._begin(pl_module, lambda: trainer.global_step, lambda: trainer.is_last_batch)
+        self._begin(pl_module, lambda: trainer.global_step)
 
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -52,12 +54,16 @@ class LightningEvents(BaseCallback):
 
     @guarded
     def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, *batch: Any, **more: Any
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        self._tell(
-            TrainerSteps.end_evaluation,
-            outputs.get("loss") if isinstance(outputs, Mapping) else outputs,
-        )
+        returned = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        self._tell(TrainerSteps.end_evaluation, numbered(dataloader_idx), returned)
         self._tell(TrainerSteps.expect_training)
         self._save_logged(trainer, ModeKeys.EVAL)
 
@@ -90,6 +96,28 @@ class LightningEvents(BaseCallback):
         for name, value in self._logged.items():
             if not _is_same(value, earlier.get(name)):
                 yield name, value
+
+
+def join_trainers(hook: Any, package: Any) -> Patch:
+    """Have each `fit` of this Lightning tell this hook what it would tell a callback."""
+    kind = type("Events", (LightningEvents, package.Callback), {})
+
+    def telling(run_stage: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(run_stage)
+        def tell(trainer: Any) -> Any:
+            has_own = any(isinstance(each, TrainerEvents) for each in trainer.callbacks)
+            if has_own or trainer.state.fn != "fit":
+                return run_stage(trainer)
+            trainer.callbacks.insert(0, added := kind(hook))
+            try:
+                return run_stage(trainer)
+            finally:
+                trainer.callbacks[:] = [each for each in trainer.callbacks if each is not added]
+                hook._faults.attempt(added._end)
+
+        return tell
+
+    return Patch(package.Trainer, "_run_stage", telling)
 
 
 def _is_same(value: Any, earlier: Any) -> bool:

@@ -1,0 +1,41 @@
+"""The evaluation losses of a run: those that the recorder saw, or else those that were logged."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from smdebug_lite.core.vitals import EVALUATION, STEPS
+from smdebug_lite.detectors.diagnosis.histories import History
+
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
+
+
+def evaluations(history: History) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """By split: the training steps after which the model was evaluated, and each time's loss."""
+    if history.workers.evaluations:
+        return history.workers.evaluations
+    steps, losses = _logged_evaluations(history)
+    steps, group = np.unique(steps, return_inverse=True)
+    return (
+        {EVALUATION: (steps, np.bincount(group, losses) / np.bincount(group))} if len(steps) else {}
+    )
+
+
+def _logged_evaluations(history: History) -> tuple[np.ndarray, np.ndarray]:
+    own, scalars = history.vitals(STEPS), history.workers.run.scalars
+    for name in sorted(scalars):
+        series = scalars[name].get(history.worker)
+        if series and len(own) and "loss" in name.lower() and _HELD_OUT.search(name):
+            blocks = list(series.since(0))
+            at = np.concatenate([rows["step"] for rows in blocks])
+            before = np.searchsorted(own.global_steps, at, "right") - 1
+            losses = np.concatenate([rows["value"] for rows in blocks]).astype(float)
+            return own.steps[np.maximum(before, 0)], losses
+    return np.empty(0, int), np.empty(0)
+
+
+def loss_on(split: str) -> str:
+    """How a sentence on that split's loss begins."""
+    return "The evaluation loss" + f" ({split})" * (split != EVALUATION)

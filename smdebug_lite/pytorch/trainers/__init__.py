@@ -1,0 +1,1 @@
+"""Asking a trainer what would otherwise be a guess: for its callback of ours, and for `run`."""

@@ -1,0 +1,68 @@
+"""The loss and the gradients' norms of an update inside a script's own `tf.function`.
+
+They are written to a resource that goes by its name. The function so captures nothing of ours, and
+it can still be exported and loaded. Under XLA nothing is added, which would change its rounding.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import sys
+from functools import cached_property
+from typing import Any
+
+from smdebug_lite.tensorflow.watching.step_taps import Update, gradient_norms
+
+_numbers = itertools.count()
+
+
+def can_report() -> bool:
+    """Whether the graph that is being traced may be added to."""
+    tf = sys.modules["tensorflow"]
+    return tf.__internal__.get_enclosing_xla_context() is None and not tf.distribute.has_strategy()
+
+
+class GraphReport:
+    """Make it as the update is traced. Norms are taken while the gate exists."""
+
+    def __init__(self, update: Update) -> None:
+        tf = self._tf = sys.modules["tensorflow"]
+        self.variables, self.has_loss = update.variables, update.loss is not None
+        self._name = f"smdebug_lite_{os.getpid()}_{next(_numbers)}"
+        update = update._replace(scale=update.optimizer.scale_loss(1.0))
+        loss = tf.reduce_sum(tf.cast(update.loss, tf.float32)) if self.has_loss else math.nan
+        with tf.device("CPU:0"):
+            row, gate = self._new_handles()
+            is_open = tf.raw_ops.VarIsInitializedOp(resource=gate)
+        unmeasured = [math.nan] * len(update.variables)
+        norms = tf.cond(is_open, lambda: gradient_norms(update), lambda: tf.constant(unmeasured))
+        value = tf.concat([[loss / update.scale], norms], 0)
+        with tf.device("CPU:0"):
+            tf.raw_ops.AssignVariableOp(resource=row, value=value)
+
+    def open_gate(self) -> None:
+        """Have the next call take the norms."""
+        with self._tf.device("CPU:0"):
+            self._tf.raw_ops.AssignVariableOp(resource=self._handles[1], value=0.0)
+
+    def take(self) -> tuple[float, list[float]] | None:
+        """The loss, and the norms if they were taken. None if no such update has run."""
+        operations, (row, gate) = self._tf.raw_ops, self._handles
+        if not operations.VarIsInitializedOp(resource=row):
+            return None
+        loss, *norms = operations.ReadVariableOp(resource=row, dtype="float32").numpy().tolist()
+        if is_measured := not math.isnan(norms[0]):
+            operations.DestroyResourceOp(resource=gate)
+        return loss, norms if is_measured else []
+
+    @cached_property
+    def _handles(self) -> list[Any]:
+        with self._tf.device("CPU:0"):
+            return self._new_handles()
+
+    def _new_handles(self) -> list[Any]:
+        names = (f"{self._name}_{part}" for part in ("row", "gate"))
+        make = self._tf.raw_ops.VarHandleOp
+        return [make(dtype=self._tf.float32, shape=None, shared_name=name) for name in names]
