@@ -35,6 +35,10 @@ def train(model, steps, nan_at=None, after_step=lambda step: None, optimizer=Non
 """
 
 DEADLINE_SECONDS = 180
+COVERAGE = [
+    "    Checked: loss, gradients, weights, activations, time and memory.",
+    "    Not checked: evaluation loss (not seen).",
+]
 
 
 def training():

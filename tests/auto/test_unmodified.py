@@ -193,6 +193,7 @@ def test_run_gives_only_the_verdict_that_the_scripts_own_watch_did_not_live_to_g
     assert said == [
         f"[smdebug_lite] Recording to {tmp_path / 'own'}",
         "[smdebug_lite] No issues found in 40 steps.",
+        *jobs.COVERAGE,
         f"[smdebug_lite] Recording to {tmp_path / 'cut'}",
     ]
     assert "ended by SIGKILL" in ending

@@ -55,6 +55,7 @@ def test_a_healthy_run_names_its_ignored_folder_once_and_says_that_all_is_well(t
         [
             f"[smdebug_lite] Recording to {hook.out_dir}",
             "[smdebug_lite] No issues found in 60 steps.",
+            *jobs.COVERAGE,
         ],
     )
     assert jobs.runs_in(tmp_path) == [Path(hook.out_dir)]

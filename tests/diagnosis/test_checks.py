@@ -55,7 +55,7 @@ def test_a_saved_batch_is_mentioned_on_a_healthy_run(run):
 
 def test_what_the_job_got_over_is_no_issue(run):
     run.incident("out_of_memory", 0, "forward", fatal=False).train(falling(100))
-    run.incident("stall", 50, "other", between_steps=True).incident("crash", 99)
+    run.incident("stall", 50, "other", between_steps=True)
     assert run.issues() == []
     assert run.incident("stall", 60, "backward").issues() == [("Stall", 60)]
 

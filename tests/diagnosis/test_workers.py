@@ -259,6 +259,6 @@ def test_the_rank_that_died_is_told_from_those_that_followed(job, ends, expected
     for rank, how in zip(ranks, ends.split(), strict=True):
         end(rank, how)
     died = [] if expected is None else [("WorkerDied", f"worker_{expected}")]
-    assert [
-        found[:2] for found in verdict(ranks, ended=not STANDING.keys() & {*ends.split()})
-    ] == died
+    found = [each[:2] for each in verdict(ranks, ended=not STANDING.keys() & {*ends.split()})]
+    has_crashed = not died and {"raises", "breaks"} & {*ends.split()}
+    assert [rule for rule, _ in found] == ["Crash"] if has_crashed else found == died

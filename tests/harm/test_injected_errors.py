@@ -26,6 +26,7 @@ PASSAGES = {
         "graph_functions": "run_tapped function _unpack _pack _tapping tapped_step counting_step",
         "updates": "run of_lists of_pairs",
         "watching/watched_fit": "_call _record",
+        "watching/own_steps": "_end end",
         "watching/stepping": "run",
         "watching/graph_vitals": "unpacked",
         "watching/step_taps": "remove",
@@ -41,6 +42,20 @@ PASSAGES |= {
 }
 PASSAGES |= {
     "auto/automatic.py:_contained",
+    "pytorch/watching/loss_code.py:__call__",
+    "tensorflow/watching/attaching.py:_watcher_of",
+    *(
+        f"tensorflow/watching/own_updates.py:{name}"
+        for name in (
+            "pausing",
+            "_enter_tape",
+            "_differentiate",
+            "_call_model",
+            "_track",
+            "_apply",
+            "_call_function",
+        )
+    ),
 }
 
 
@@ -115,6 +130,23 @@ def tape_job(hook=None):
     return [weight.tolist() for weight in model.get_weights()]
 
 
+def own_loop_job(hook=None):
+    import keras
+    import tensorflow as tf
+
+    keras.utils.set_random_seed(0)
+    model, optimizer = keras.Sequential([keras.layers.Dense(1)]), keras.optimizers.SGD()
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x) ** 2)
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    for function in (step, *[tf.function(step, autograph=False)] * 2):
+        function(tf.ones([2, 3]))
+    return [weight.tolist() for weight in model.get_weights()]
+
+
 def keras_hook(folder):
     from smdebug_lite.tensorflow import KerasHook
 
@@ -151,6 +183,7 @@ CASES = {
     "keras hook": (keras_job, keras_hook, True),
     "keras run": (keras_job, watch_script, False),
     "keras tape": (tape_job, keras_hook, True),
+    "keras own loop": (own_loop_job, watch_script, False),
     "several steps a call": (lambda hook=None: keras_job(hook, 2), keras_hook, True),
     "lightning": (lightning_job, callback_for("lightning"), True),
     "hugging face": (hugging_face_job, callback_for("huggingface"), True),

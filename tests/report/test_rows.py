@@ -39,9 +39,9 @@ def test_the_verdict_is_that_of_check(diverged):
     assert diverged.report.findings == check(diverged.run)
     (card,) = diverged.report._page.verdict.cards
     assert (card.finding.rule, card.at) == ("Divergence", 61)
-    assert [effect.finding.rule for effect in card.consequences] == ["NonFiniteOrigin"]
+    assert [effect.finding.rule for effect in card.consequences] == ["NonFiniteOrigin", "Crash"]
     assert [chart.title for chart in card.evidence] == ["Loss", "Learning rate"]
-    assert "RuntimeError" in diverged.report._page.verdict.notes[0]
+    assert "RuntimeError" in card.consequences[1].message
 
 
 def test_nothing_planted_reaches_the_page(diverged):

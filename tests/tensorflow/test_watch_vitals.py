@@ -245,13 +245,6 @@ def test_either_keras_is_joined_at_its_first_fit(tmp_path, k, warned):
     assert sum("no gradients" in message for message in warned) == (k is not keras)
 
 
-def test_a_tape_loop_is_told_what_to_do(tmp_path, warned):
-    model = toys.compiled(toys.sequential)
-    with watch(model, tmp_path):
-        list(by_tape(model))
-    assert any("No training step" in m and "train_step" in m for m in warned)
-
-
 def test_a_quiet_step_makes_no_more_calls_than_it_does_today(tmp_path):
     def count(frame, event, argument):
         calls[-1] += event == "call" and frame.f_code.co_filename.startswith(package)

@@ -143,8 +143,9 @@ def test_a_healthy_lightning_run_has_true_losses_and_no_finding():
     loaders = classifier.batches(40), classifier.batches(2)
     model, trial = watched(lambda: fit(classifier.Classifier(), *loaders, max_epochs=3))
     assert column(trial, "loss") == approx(dict(model.losses))
-    after_sanity_check = trial.vitals("evaluation")["loss"][2:]
-    assert after_sanity_check == approx([loss for _, loss in model.validation_losses])
+    assert trial.vitals("evaluation")["loss"] == approx(
+        [loss for _, loss in model.validation_losses]
+    )
     assert verdict() == [] and not trial.faults()
 
 
@@ -198,3 +199,21 @@ def test_the_command_itself(name, monkeypatch):
     assert done.stderr.count("No issues found in 30 steps") == 1, done.stderr
     assert create_trial("run").vitals().steps.tolist() == list(range(30))
     assert verdict() == []
+
+
+def test_run_asks_a_resumed_trainer_for_its_step_and_keeps_its_metrics():
+    options = {"max_steps": 6, "save_strategy": "steps", "save_steps": 4, "eval_strategy": "epoch"}
+    first = language.trainer(**options)
+    first.train()
+    checkpoint = f"{first.args.output_dir}/checkpoint-4"
+
+    def script():
+        (trainer := language.trainer(**options)).train(checkpoint)
+        language.trainer(max_steps=3).train()
+        return trainer
+
+    trainer, trial = watched(script)
+    assert trial.vitals().steps.tolist() == [4, 5, 6, 7, 8]
+    logged = list(language.logged(trainer, "eval_loss").values())
+    assert trial.tensor("scalar/eval_loss").history()[-1].value == approx(logged[-1])
+    assert not trial.faults()

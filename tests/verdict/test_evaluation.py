@@ -153,7 +153,8 @@ def test_splits_are_kept_apart_and_named(recorded, how, expected):
     assert list(means(trial)) == expected
     (finding,) = issues(trial)
     assert (finding.rule, finding.evidence["split"]) == ("Overfitting", expected[1])
-    assert all(f'"{name}"' in Report(trial).html() for name in expected)
+    drawn = Report(trial)._page.sections[0].blocks[0].curves
+    assert [curve.name for curve in drawn] == ["training", *expected]
 
 
 def test_an_evaluation_loss_that_is_not_finite_is_a_finding(recorded):

@@ -131,12 +131,12 @@ class Rivals(keras.Model):
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_custom_steps_several_losses_are_kept_apart(recorded, jit_compile):
     def script(spoiled):
-        model, logs, x = Rivals(), [], batches(24)
+        model, seen, x = Rivals(), [], batches(24)
         x[20:21] += np.nan if spoiled else 0
         model.compile(jit_compile=jit_compile)
-        each = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, log: logs.append(log))
+        each = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs))
         model.fit(x.reshape(-1, 4), batch_size=16, shuffle=False, verbose=0, callbacks=[each])
-        return logs
+        return seen
 
     logs, trial = recorded(script, False, overhead_budget=1)
     assert logs == script(False)

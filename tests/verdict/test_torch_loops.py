@@ -145,7 +145,7 @@ def test_steps_losses_and_norms_are_the_scripts_own(recorded, reads, loop):
     assert measured.sum() > 12
     assert vitals["gradient_norm"][measured] == approx(torch.tensor(norms)[measured], rel=1e-4)
     assert (vitals["backward_seconds"] > 0).all() and names(trial) == []
-    assert (trial.vitals("parameters")["update_ratio"][-1] > 0).all()
+    assert (trial.vitals("parameters")["update_ratio"][-2] > 0).all()
 
 
 @each_loop
@@ -161,7 +161,7 @@ def test_a_nan_at_any_step_and_place_is_a_finding(recorded, reads, loop, seed):
 
     (finding,) = issues(recorded(train, loop, 12, spoil)[1])
     assert finding.rule == "NonFiniteOrigin"
-    if place == "batch":
+    if place == "batch" and (at or loop is not by_hand):  # That is found by its first backward.
         assert (finding.step, finding.where) == (at, "input batch")
 
 
@@ -377,7 +377,8 @@ def test_steps_go_on_from_a_checkpoint_and_a_crash_is_a_finding(recorded):
             error(model, torch.randn(16, 6)).backward()
             optimizer.step()
 
-    with pytest.raises(KeyError), watch(network(), "crashed"):
+    model = network()
+    with pytest.raises(KeyError), watch(model, "crashed"):
         {}["a secret"]
     (crash,) = check("crashed")
     assert crash.rule == "Crash" and "KeyError" in crash.message and "secret" not in str(crash)

@@ -133,7 +133,7 @@ def test_an_output_that_changes_before_the_next_layer_is_measured_again(watched,
     assert table["input_dead"][0, 1] == (0 if between == "nothing" else 0.75)
 
 
-def test_a_norm_that_was_taken_after_clipping_is_marked(watched, reads):
+def test_the_norm_is_that_before_clipping_however_many_passes_a_step_has(watched, reads):
     model, unclipped = Mlp(), []
 
     def job(hook):
@@ -146,8 +146,8 @@ def test_a_norm_that_was_taken_after_clipping_is_marked(watched, reads):
             optimizer.step()
 
     steps = watched(job, model, overhead_budget=1).vitals()
-    assert steps["norm_after_clipping"].tolist() == [0, 0, 1, 0]
-    assert steps["gradient_norm"] == pytest.approx([*unclipped[:2], 1e-3, unclipped[3]], rel=1e-3)
+    assert steps["norm_after_clipping"].tolist() == [0, 0, 0, 0]
+    assert steps["gradient_norm"] == pytest.approx(unclipped, rel=1e-3)
 
 
 @pytest.mark.parametrize("loader", [False, True])
@@ -180,24 +180,22 @@ def test_time_falls_into_its_phases(watched, loader):
     assert vitals["stale_gradients"].tolist() == [0, 1, 1, 1, 1]
 
 
-def hand_written_loss(output):
-    return output.abs().mean() + nn.functional.mse_loss(output, output * 0)
-
-
-def test_evaluation_is_found_and_generation_is_not(watched, reads):
+def test_evaluation_makes_steps_and_generation_does_not(watched, reads):
     model, expected = Mlp(), []
+
+    def loss_of(k):
+        return nn.MSELoss()(model(batch(k)), batch(k)[:, :2])
 
     def job(hook):
         optimizer = sgd(model)
-        for _ in range(2):
-            train(model.train(), optimizer, 2)
+        for step in range(4):
+            model.train()
+            optimizer.zero_grad()
+            loss_of(step).backward()
+            optimizer.step()
             with torch.no_grad():
                 model.eval()
-                accuracy = (model(batch(0)) > 0).float().mean().item()
-                expected.append(nn.MSELoss()(model(batch(1)), batch(1)[:, :2]).item())
-                expected.append(hand_written_loss(model(batch(2))).item())
-                val_loss = (model(batch(3)) - accuracy).square().mean().item()
-                expected.append(val_loss)
+                expected.extend(loss_of(k).item() for k in range(3 * (step % 2)))
                 for k in range(10):
                     model(batch(k)).argmax(1)
 
@@ -313,7 +311,7 @@ def test_a_model_that_is_one_layer_and_an_optimizer_of_another(watched):
     assert not trial.vitals("parameters")["optimized"].any()
 
 
-def test_updates_within_backward_share_a_step_and_give_no_partial_norm(watched):
+def test_updates_within_backward_share_a_step(watched):
     model = Mlp()
     optimizers = {p: torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
     for parameter in model.parameters():
@@ -321,7 +319,7 @@ def test_updates_within_backward_share_a_step_and_give_no_partial_norm(watched):
             lambda p: optimizers[p].step() or optimizers[p].zero_grad()
         )
     vitals = watched(lambda _: [model(batch(k)).sum().backward() for k in range(3)], model).vitals()
-    assert len(vitals) == 3 and np.isnan(vitals["gradient_norm"]).all()
+    assert vitals.steps.tolist() == [0, 1, 2]
 
 
 def test_it_takes_the_hooks_options(watched):

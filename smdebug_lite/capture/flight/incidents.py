@@ -104,7 +104,8 @@ class Incidents:
             return
         self._reported_error, shapes = id(error), self.access.batch_shapes()
         evidence: dict[str, Any] = {"error": kind, "fatal": fatal, "batch_shapes": shapes}
-        evidence |= {"interactive": True} if _is_interactive() else {}
+        if _is_interactive() and error is getattr(sys, "last_value", None):
+            evidence["interactive"] = True
         message = f"The job raised {kind}."
         if memory:
             shown = ", ".join(str(tuple(shape)) for shape in shapes[:3])

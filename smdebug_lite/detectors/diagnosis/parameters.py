@@ -147,7 +147,7 @@ def _updates_stopped(history: History, pulled: np.ndarray) -> Finding | None:
         return None
     step, rates = table.steps[first], steps["learning_rate"]
     since = steps.steps >= step
-    still = (pulled & (table["update_ratio"] == 0))[first:].any(1).all()
+    still = (pulled & (table["update_ratio"] == 0))[first:].any(1).sum() >= _LEAST_SAMPLES
     if not still or since.sum() < len(steps) / 10 or (rates[since] < 1e-3 * rates.max()).any():
         return None
     message = f"No weight has changed since step {step}, though gradients keep coming."

@@ -65,6 +65,8 @@ CHECKS = {check.name: check for check in _EXPLAINS}
 # These happen at a step, and so explain nothing that began well before it.
 _EVENTS = {"Divergence", "NonFiniteOrigin", "LossSpike"}
 _SLACK_STEPS = 20
+# These tell of the exception themselves.
+_OF_THE_END = {"WorkerDied", "OutOfMemory"}
 
 DIAGNOSIS = "Diagnosis"
 WATCH_IT = "Record the job with smdebug_lite.watch(model), or with `smdebug-lite run`."
@@ -85,7 +87,7 @@ def fold(findings: list[Finding]) -> list[Finding]:
         family = next((f for f in families if any(_explains(c, finding) for c in f)), None)
         if family is None:
             families.append([finding])
-        else:
+        elif finding.rule != "Crash" or not any(c.rule in _OF_THE_END for c in family):
             family.append(finding)
     return [replace(root, consequences=(*root.consequences, *rest)) for root, *rest in families]
 
@@ -96,10 +98,11 @@ def _only_fell_back(finding: Finding) -> bool:
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
-    earlier = (effect.step or 0) < (cause.step or 0) - _SLACK_STEPS
+    apart = (effect.step or 0) < (cause.step or 0) - _SLACK_STEPS
+    apart |= effect.rule == "Crash" and (effect.step or 0) > (cause.step or 0) + _SLACK_STEPS
     if cause.rule == "Straggler" and cause.worker != effect.worker:
         return False
-    return effect.rule in _EXPLAINS[CHECKS[cause.rule]] and not (earlier and cause.rule in _EVENTS)
+    return effect.rule in _EXPLAINS[CHECKS[cause.rule]] and not (apart and cause.rule in _EVENTS)
 
 
 class Examination:

@@ -209,6 +209,7 @@ class GradientEvents:
                 measuring.choose_witness(number, by_hand.holder)
             if step.due:
                 measuring.measure_before_update(step)
+        if not (step.scaled or step.marks):
             self._examine(step)
         # The update cannot be told from the making of the next batch.
         self._clock.note((OTHER if by_hand.was_seen else GAP_IN_STEP, perf_counter(), None))
@@ -349,7 +350,13 @@ class GradientEvents:
             return
         if step.optimizer not in measuring.witnesses and step.optimizer < MAX_TURNS:
             measuring.choose_witness(step.optimizer, holder)
-        was_examined = self._reader.is_plain and step.norms and not step.scaled
+        was_examined = (
+            self._reader.is_plain
+            and step.norms
+            and step.passes
+            and step.has_loss
+            and not step.scaled
+        )
         if step.due:
             measuring.measure_before_update(step)
         if was_examined:

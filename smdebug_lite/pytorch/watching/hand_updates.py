@@ -44,8 +44,12 @@ class HandUpdates:
         before, self.before = self.before, []
         with unobserved():
             pairs = [(old, self._sample(place)) for place, old in before]
+            # Of a model that has been freed, the last update is taken on trust.
             changed = any(
-                new is not None and not torch.equal(old, new.to(old)) for old, new in pairs
+                not torch.equal(old, new.to(old))
+                if new is not None and new.numel()
+                else self.was_seen
+                for old, new in pairs
             )
         self.was_seen |= changed
         return changed

@@ -199,6 +199,8 @@ class Investigation:
         message = "The loss is finite, but gradients are not."
         if not record.has_loss:
             phase, message = "unknown", "Gradients are not finite, and no loss was seen."
+        elif not math.isfinite(record.read_loss()):
+            phase, message = "unknown", f"The loss is {record.loss}, and gradients are not finite."
         elif last is not None and (record.flags or not record.norm_after_clipping):
             end = next((n for n in range(last + 1, len(order)) if order[n] in bad), len(order))
             # torch's own layers rarely make one from finite values.

@@ -122,7 +122,7 @@ class Inventory:
         self.step_layout = of_parts if parts > 1 else STEP_LAYOUT
         smallest: dict[str, int] = {}
         for place in sorted(range(len(found)), key=self.layout.sizes.__getitem__):
-            if parameters[place].requires_grad:
+            if parameters[place].requires_grad and self.layout.sizes[place] <= _LARGE:
                 smallest.setdefault(self.layout.layers[place].rpartition(".")[0], place)
         self.sentinels = sorted(smallest.values())[:: len(smallest) // _MAX_SENTINELS + 1]
         self.find_pieces(parameters)

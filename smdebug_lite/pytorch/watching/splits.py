@@ -69,7 +69,7 @@ def _variables(frames: list[FrameType]) -> list[tuple[int, str]]:
 
 
 def _from_lines(frames: list[FrameType]) -> str:
-    for frame in frames:
+    for frame in frames[:3]:
         line, *above = _lines(frame) or [""]
         indent = len(line) - len(line.lstrip())
         outer = (text for text in above if text[:indent].lstrip().startswith("for "))

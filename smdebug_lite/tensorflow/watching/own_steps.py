@@ -171,7 +171,7 @@ class OwnSteps:
             session.mode, self.is_beginning = ModeKeys.TRAIN, True
             attempt(session.begin_step)
             self.is_beginning = False
-        self.catch_up()
+        attempt(self.catch_up)
         attempt(self._record, step, probes, sample, [mark for mark in marks if mark[1]])
         if self._flight.anomalies.is_troubled and (stopped := attempt(session.own_stop)):
             session.close()

@@ -26,7 +26,7 @@ class Outside:
         self._reading = Reading()
         self._scales: list[float] = []
         self._is_custom = not functions.is_stock
-        self._totals: list[tuple[Any, tuple[float, float]]] = []
+        self._totals: dict[int, tuple[float, float]] | None = None
 
     def before(self, exact: bool) -> bool:
         """Call before the step. True if it is to go through `run`, which needs it `exact`."""
@@ -35,9 +35,7 @@ class Outside:
         reading.learning_rate, reading.scaled = max(rates, default=math.nan), bool(self._scalers)
         self._scales = self._read_scales()
         exact = exact and self._can_be_exact
-        metrics = [] if exact else self._model.metrics
-        named = (m for m in metrics if m.name == "loss" or (self._is_custom and "loss" in m.name))
-        self._totals = [(m, updates.totals(m)) for m in named if values.is_a(m, "Mean")]
+        self._totals = None if exact else {id(m): updates.totals(m) for m in self._trackers()}
         return exact
 
     def run(self, step: Callable[[], Any], faults: Faults) -> Any:
@@ -49,10 +47,12 @@ class Outside:
     def take(self, logs: Any) -> Reading:
         """Call after the step. Of a call with several, the loss is their mean."""
         reading = self._reading
-        given = ((metric.name, updates.since(metric, before)) for metric, before in self._totals)
+        # Keras 2 makes its metrics in the first step.
+        before, trackers = self._totals or {}, [] if self._totals is None else self._trackers()
+        given = ((m.name, updates.since(m, before.get(id(m), (0.0, 0.0)))) for m in trackers)
         losses = {name: loss for name, loss in given if loss is not None}
         # With no metric at work, a custom step's logs are this batch's own values.
-        is_tracked = any(updates.totals(metric)[1] for metric, _ in self._totals if not losses)
+        is_tracked = not losses and any(updates.totals(metric)[1] for metric in trackers)
         if self._is_custom and isinstance(logs, Mapping) and not (losses or is_tracked):
             own = ((k, values.as_numpy(v)) for k, v in logs.items() if "loss" in str(k).lower())
             losses = {str(name): float(value.item()) for name, value in own if value.size == 1}
@@ -63,6 +63,10 @@ class Outside:
         scales = zip(self._read_scales(), self._scales, strict=True)
         reading.skipped = any(after < before for after, before in scales)
         return reading
+
+    def _trackers(self) -> list[Any]:
+        means = (metric for metric in self._model.metrics if values.is_a(metric, "Mean"))
+        return [m for m in means if m.name == "loss" or (self._is_custom and "loss" in m.name)]
 
     def _read_scales(self) -> list[float]:
         return [

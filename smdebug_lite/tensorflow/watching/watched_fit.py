@@ -125,10 +125,11 @@ class WatchedFit(FitLoop):
             return super()._functions_for(model, verb)
         original = self._slot[0][self._slot[1]]
         holder = getattr(original, "__func__", original)
-        watched = vars(holder).get(self._key)
+        by_verb = vars(holder).setdefault(self._key, {})  # Another hook has one function for all.
+        watched = by_verb.get(verb)
         if watched is None or watched.model is not model:
             known = self.models.wrapped, self.runner.tapping, self._faults
-            watched = vars(holder)[self._key] = WatchedStep(model, verb, original, *known)
+            watched = by_verb[verb] = WatchedStep(model, verb, original, *known)
             self._holders.add(holder)
         self._watched = watched
         return watched.functions
