@@ -37,11 +37,11 @@ SMDEBUG_RUNS = sorted(p.name.partition(".")[0] for p in ROOT.glob("tests/data/*.
 
 def test_the_verdict_is_that_of_check(diverged):
     assert diverged.report.findings == check(diverged.run)
-    (card,) = diverged.report._page.verdict.cards
+    card, crash = diverged.report._page.verdict.cards
     assert (card.finding.rule, card.at) == ("Divergence", 61)
-    assert [effect.finding.rule for effect in card.consequences] == ["NonFiniteOrigin", "Crash"]
+    assert [effect.finding.rule for effect in card.consequences] == ["NonFiniteOrigin"]
     assert [chart.title for chart in card.evidence] == ["Loss", "Learning rate"]
-    assert "RuntimeError" in card.consequences[1].message
+    assert crash.finding.rule == "Crash" and "RuntimeError" in crash.message
 
 
 def test_nothing_planted_reaches_the_page(diverged):
