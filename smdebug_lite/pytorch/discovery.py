@@ -44,6 +44,7 @@ class OptimizerWatch:
         self._rest_until = -math.inf
         self._census = census.Census("never" if from_start else "if quick", self._on_group)
         self._passes = 0
+        self._loose: Any = None
         self._backward = Patch(torch.autograd, BACKWARD_ENTRY, self._before_first_passes)
 
     def remove(self) -> None:
@@ -83,8 +84,12 @@ class OptimizerWatch:
             return False
         self._passes += 1
         if self._passes <= _PASSES_SEARCHED and not is_transforming():
-            leaves = [p for p in _leaves(roots) if isinstance(p, nn.Parameter)]
-            if models := census.models_updated_by(leaves):
+            leaves = list(_leaves(roots))
+            models = census.models_updated_by(leaves)
+            # Beside a module, such tensors are likelier an input under attack.
+            if not (models or census.outermost_modules()):
+                models = self._find_loose(leaves)
+            if models:
                 self._take(models)
                 return True
         if self._passes == _PASSES_TO_WARN:
@@ -94,6 +99,12 @@ class OptimizerWatch:
                 _PASSES_TO_WARN,
             )
         return False
+
+    def _find_loose(self, leaves: list[Tensor]) -> list[Any]:
+        from smdebug_lite.pytorch.loose_weights import LooseWeights
+
+        self._loose = self._loose or LooseWeights()
+        return [model] if (model := self._loose.look_at(leaves)) else []
 
     def _stop_counting_passes(self) -> None:
         self._passes = -1

@@ -1,6 +1,8 @@
 """The loops that people write in PyTorch, each against what it computes itself."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -292,7 +294,45 @@ def test_updates_that_go_by_unseen_give_no_all_clear(tmp_path, warned):
     assert "not all of the training" in check(tmp_path)[0].message
 
 
-def test_training_with_no_module_is_warned_of_as_it_goes(tmp_path, warned):
+LOOSE = """
+import gc, weakref, torch
+torch.manual_seed(0)
+inner, outer = (torch.randn(6, n).mul(0.3).requires_grad_() for n in (6, 1))
+optimizer = torch.optim.Adam([inner, outer], 0.01)
+for step in range(40):
+    x = torch.randn(16, 6)
+    loss = ((x @ inner).tanh() @ outer - x[:, :1]).square().mean() * (1e39 if step == 39 else 1)
+    inner.grad = outer.grad = None
+    loss.backward()
+    print(loss.item(), torch.cat([inner.grad.flatten(), outer.grad.flatten()]).norm().item())
+    {update}
+kept = weakref.ref(inner)
+del inner, optimizer, loss
+gc.collect()
+assert kept() is None
+"""
+
+
+@pytest.mark.parametrize(
+    "update", ["optimizer.step()", "inner.data -= inner.grad / 9; outer.data -= outer.grad / 9"]
+)
+def test_tensors_in_no_module_are_followed_and_not_kept_alive(tmp_path, update):
+    (tmp_path / "job.py").write_text(LOOSE.format(update=update))
+    command = [sys.executable, "-m", "smdebug_lite", "run", "--out", "run", "job.py"]
+    job = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    losses, sizes = zip(
+        *(map(float, line.split()) for line in job.stdout.splitlines()), strict=True
+    )
+    trial = create_trial(tmp_path / "run")
+    vitals = trial.vitals()
+    assert not trial.faults() and list(vitals.steps[:38]) == list(range(1, 39))
+    assert vitals["loss"][:38] == approx(losses[1:39])
+    assert vitals["gradient_norm"][:2] == approx(sizes[1:3], rel=1e-5)
+    assert set(trial.vitals("parameters").layers) == {"inner", "outer"}
+    assert [(f.rule, f.step) for f in issues(trial)] == [("NonFiniteOrigin", 39)]
+
+
+def test_gradients_that_reach_no_model_are_warned_of_as_they_come(tmp_path, warned):
     from smdebug_lite.auto.automatic import watch_script
 
     weight, run = torch.ones(3, requires_grad=True), watch_script(tmp_path)

@@ -31,6 +31,7 @@ from smdebug_lite.pytorch import census, model_calls
 from smdebug_lite.pytorch.activations import tensors_in
 from smdebug_lite.pytorch.adapter import NO_TRAINING, TorchAdapter
 from smdebug_lite.pytorch.autograd_events import UpdateWatch
+from smdebug_lite.pytorch.loose_weights import Tensors
 from smdebug_lite.pytorch.models import OUTPUT
 from smdebug_lite.pytorch.module_hooks import contained
 from smdebug_lite.pytorch.watching import call_buffer
@@ -95,10 +96,10 @@ class UpdateSteps(TorchAdapter):
 
     def updates_made(self) -> int:
         own = [each for each in census.instances(Optimizer) if getattr(each, "state", None)]
-        states = (
-            own[0].state.values() if len(own) == 1 else ()
-        )  # Of several, none counts all steps.
-        return int(next((s.get("step", 0) for s in states if isinstance(s, dict)), 0))
+        # Of several optimizers, none counts all steps.
+        states = own[0].state.values() if len(own) == 1 else ()
+        counted = int(next((s.get("step", 0) for s in states if isinstance(s, dict)), 0))
+        return counted or len(census.instances(Tensors)[:1])  # Those are found by their first.
 
     def learn_anew(self) -> None:
         """A further optimizer may have a loss of its own."""
