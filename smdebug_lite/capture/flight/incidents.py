@@ -104,7 +104,7 @@ class Incidents:
             return
         self._reported_error, shapes = id(error), self.access.batch_shapes()
         evidence: dict[str, Any] = {"error": kind, "fatal": fatal, "batch_shapes": shapes}
-        if _is_interactive() and error is getattr(sys, "last_value", None):
+        if _is_interactive() and id(error) == id(getattr(sys, "last_value", None)):
             evidence["interactive"] = True
         message = f"The job raised {kind}."
         if memory:
