@@ -126,7 +126,7 @@ class Taps(Patches):
         """Keep these gradients, each divided by `scale`."""
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None and values.is_variable(variable):
-                dense = values.plain(gradient)
+                dense = values.plain(values.apart(gradient))
                 if dense is not None and not (isinstance(scale, float) and scale == 1):
                     dense = values.divided(dense, scale)
                 self.note(Keys.GRADIENTS, variable, gradient if dense is None else dense)
@@ -141,7 +141,7 @@ class Taps(Patches):
         if (replica := replicas.current()) and replica.across_workers:
             return
         for gradient, variable in zip(gradients, variables, strict=True):
-            self.offer(Keys.GRADIENTS, variable, gradient)
+            self.offer(Keys.GRADIENTS, variable, values.apart(gradient))
 
     def has_strangers(self, catalog: Catalog) -> bool:
         """Whether a layer was seen that has no name yet."""

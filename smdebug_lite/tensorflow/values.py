@@ -53,6 +53,19 @@ def is_symbolic(value: Any) -> bool:
     return tf is not None and tf.is_symbolic_tensor(value)
 
 
+def apart(gradient: Any, depth: int = 6) -> Any:
+    """The same value, for a reader of ours in a graph.
+
+    TensorFlow regroups a chain of products, such as a gradient's with the learning rate, unless a
+    link has a second reader. That changes the rounding, so a product is made anew from its factors.
+    """
+    if not (depth and is_symbolic(gradient) and gradient.op.type == "Mul"):
+        return gradient
+    operations = sys.modules["tensorflow"].raw_ops
+    x, y = (apart(factor, depth - 1) for factor in gradient.op.inputs)
+    return operations.Mul(x=operations.Snapshot(input=x), y=y)  # Or it is merged with the first.
+
+
 def is_torch(value: Any) -> bool:
     """Whether this is a PyTorch tensor."""
     torch = sys.modules.get("torch")

@@ -34,7 +34,7 @@ def test_the_charts_hold_the_jobs_own_numbers(page, diverged):
     assert {trace["meta"]: trace["x"][0] for trace in odd}["NaN"] == first_nan
     assert traces(chart(page, "Learning rate"))[0]["y"] == pytest.approx([0.01] * 60 + [5] * 30)
     for title in ("Loss", "Learning rate", "Gradient norm", "Step time"):
-        assert [mark["x0"] for mark in layout(chart(page, title))["shapes"]] == [61]
+        assert [mark["x0"] for mark in layout(chart(page, title))["shapes"]] == [61, 89]
     loss.locator(".plot").hover()
     step, value = re.match(
         r"training step (\d+)\ntraining: (\S+)", loss.locator(".tip").inner_text()

@@ -228,6 +228,48 @@ def test_it_records_once_saves_tensors_too_and_leaves_no_trace(tmp_path):
     assert not [key for key in vars(plain.test_function) if "smdebug" in key]
 
 
+def scales(k):
+    """Each weight's gradient is a product, of two factors or of three."""
+
+    class Scales(k.Model):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.other = (self.add_weight((256,), "uniform") for _ in range(2))
+
+        def call(self, x):
+            spread = keras.ops.mean(x * x) + toys.wave((256,), 0) ** 2
+            gains = self.gain * spread + self.other * spread * keras.ops.rsqrt(spread)
+            return keras.ops.matmul(x[:, :1] * gains, toys.wave((256, 3), 1))
+
+    return Scales()
+
+
+@pytest.mark.parametrize("how", ["watch", "hook", "own loop"])
+def test_reading_a_gradient_that_is_a_product_leaves_its_rounding(tmp_path, how):
+    def train(model, hook=None):
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = model.loss(y, model(x))
+            model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+        if how != "own loop":
+            return toys.fit(model, hook)
+        for batch in toys.batches():
+            step(*batch)
+
+    train(bare := toys.compiled(scales))
+    model = toys.compiled(scales)
+    if how == "hook":
+        train(model, hook := toys.make_hook(tmp_path, ["gradients"]))
+        assert len(toys.read(hook).tensor_names(collection="gradients")) == 2
+    else:
+        hook = smdebug_lite.watch(model, tmp_path / "run", strict=True, overhead_budget=1)
+        train(model)
+        assert np.isfinite(toys.read(hook).vitals()["gradient_norm"]).any()
+    toys.assert_same_weights(model, bare)
+
+
 def test_either_keras_is_joined_at_its_first_fit(tmp_path, k, warned):
     model, bare = toys.compiled(toys.noisy, k), toys.compiled(toys.noisy, k)
     expected = toys.fit(bare, None, validation_data=toys.data(8)).history

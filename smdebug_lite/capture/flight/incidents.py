@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import sysconfig
 import threading
 import traceback
 from collections import Counter, deque
@@ -33,7 +32,7 @@ _STALL_FACTOR, _POLL_SECONDS = 20, 1.0
 _STANDSTILL_SECONDS = 3.0
 # So many writes to a weight with no step are updates that we cannot see.
 _UNWATCHED_WRITES = 20
-_LIBRARY = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]), "<frozen")
+_LIBRARY = (str(Path(traceback.__file__).parent), str(Path(__file__).parents[2]), "<frozen")
 _OUT_OF_MEMORY_TYPES = ("OutOfMemoryError", "ResourceExhaustedError", "MemoryError")
 
 

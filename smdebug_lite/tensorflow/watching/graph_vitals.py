@@ -174,7 +174,7 @@ class Inside:
         loss = tf.constant(0.0) if update.loss is None else self._number(update.loss)
         # A NaN flows back to the first layer, so one small gradient there shows most of them.
         dense = [(math.prod(v.shape), g) for v, g in update.pairs() if is_dense(g)]
-        witness = next((g for size, g in dense if size <= _SMALL), None)
+        witness = next((values.apart(g) for size, g in dense if size <= _SMALL), None)
         total = loss if witness is None else loss + self._number(tf.reduce_sum(witness))
 
         def measure() -> Any:
@@ -200,7 +200,9 @@ class Inside:
         nbytes = 4 * sum(math.prod(variable.shape) for variable in trainable)
         fits, with_gradients = can_keep(nbytes), can_keep(2 * nbytes)
         state = [*((v, self._value(v)) for v in trainable), *early] if fits else []
-        gradients = [tf.convert_to_tensor(g) for g in update.gradients if with_gradients]
+        gradients = [
+            tf.convert_to_tensor(values.apart(g)) for g in update.gradients if with_gradients
+        ]
         gradients = [g / tf.cast(update.scale, g.dtype) for g in gradients]
         leaves = keras.tree.flatten(batch)
         # Of a step that runs alone, Python has the batch.

@@ -117,7 +117,7 @@ class Spy(Patches):
 def gradient_norms(update: Update) -> Any:
     """Each gradient's norm, unscaled. One that is not finite is infinite."""
     tf, halves = sys.modules["tensorflow"], []
-    for gradient in update.gradients:
+    for gradient in map(values.apart, update.gradients):
         if isinstance(gradient, tf.IndexedSlices):  # Slices of one row add up.
             rows, places = tf.unique(gradient.indices)
             gradient = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
