@@ -10,8 +10,9 @@ from tests.verdict.findings import issues
 
 
 @pytest.mark.parametrize(("end", "rules"), [(1.39, ["Divergence"]), (0.1, [])])
-def test_a_short_run_that_blows_up_and_ends_no_better_than_it_began(tmp_path, end, rules):
-    losses = np.array([1.36, 1.4, 1.3, 1.2, 1.5, 9, 58.6, 20, 4, *[end] * 31])
+@pytest.mark.parametrize("fifth", [1.5, 15.4])
+def test_a_short_run_that_blows_up_and_ends_no_better_than_it_began(tmp_path, fifth, end, rules):
+    losses = np.array([1.36, 1.4, 1.3, 1.2, fifth, 9, 58.6, 20, 4, *[end] * 31])
     assert [rule for rule, _ in Run(tmp_path).train(losses).issues()] == rules
 
 

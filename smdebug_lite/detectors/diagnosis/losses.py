@@ -105,10 +105,11 @@ def _rise(history: History, curve: Curve, start: float) -> tuple[int, str] | Non
     if not curve.steady:
         return None
     if len(loss) < 3 * _LASTING:
+        start = min(start, curve.level(0, 5))  # The blow-up may have begun within those steps.
         final = curve.level(-max(len(loss) // 4, 1))
-        is_lost = len(loss) >= _LASTING and final > 0.8 * start and loss.max() > 10 * start
+        is_lost = len(loss) >= _LASTING and final > 0.8 * start > 0 and loss.max() > 10 * start
         outcome = f"it ended at {final:.4g}, which is no better than the start"
-        return (int(np.argmax(high)), outcome) if is_lost and history.ended else None
+        return (int(np.argmax(loss > 3 * start)), outcome) if is_lost and history.ended else None
     # A blow-up may also kill the units, and leave the loss at the level of a guess.
     levels = np.median(in_blocks(loss, _LASTING), 1)
     best, final = float(levels.min()), curve.level(-2 * _LASTING)
