@@ -22,6 +22,9 @@ NAN = math.nan
 # The tables.
 STEPS, EVALUATION, PARAMETERS, ACTIVATIONS = "steps", "evaluation", "parameters", "activations"
 
+# A loss scaler halves its scale at each skip, so this many in a row mean that the job is stuck.
+SKIPS_IN_A_ROW = 30
+
 # Where one step has several losses, each has a further column, whose name begins so.
 LOSS_OF = "loss/"
 

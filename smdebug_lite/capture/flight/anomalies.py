@@ -13,11 +13,10 @@ from smdebug_lite.capture.flight.budget import Budget
 from smdebug_lite.capture.flight.incidents import Incidents
 from smdebug_lite.capture.flight.model_access import BEGAN_HERE, Origin, Step, Symptom
 from smdebug_lite.capture.flight.triggers import CoolDown, Spikes
-from smdebug_lite.core.vitals import Incident
+from smdebug_lite.core.vitals import SKIPS_IN_A_ROW, Incident
 
 # A loss scaler skips a bad step, which is then no harm. So many in a row mean the job is stuck.
 _SCALED_LOSSES = 5
-_SCALED_GRADIENTS = 30
 
 _HISTORY_STEPS = 16
 # At the job's end, for a look at all weights.
@@ -59,7 +58,7 @@ class Anomalies:
                 else:
                     self.check_state(number)
         elif step.gradient_norm == math.inf or step.skipped is True:
-            counts = self._skips >= _SCALED_GRADIENTS or not step.scaled
+            counts = self._skips >= SKIPS_IN_A_ROW or not step.scaled
             if (
                 counts
                 and self._may_report(number)
@@ -126,7 +125,7 @@ class Anomalies:
 
         Whether a value that is not finite would be; and above which loss and norm a spike.
         """
-        nearly = self._bad_losses >= _SCALED_LOSSES - 1 or self._skips >= _SCALED_GRADIENTS - 1
+        nearly = self._bad_losses >= _SCALED_LOSSES - 1 or self._skips >= SKIPS_IN_A_ROW - 1
         non_finite = self._may_report(step) and (nearly or not scaled)
         if not (spikes := self._spikes.get(self._optimizer)) or self._after_spike.is_on(step):
             return non_finite, math.inf, math.inf

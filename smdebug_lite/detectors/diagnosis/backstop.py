@@ -6,14 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from smdebug_lite.core.vitals import SKIPS_IN_A_ROW
 from smdebug_lite.detectors.diagnosis.check import first_window
 from smdebug_lite.detectors.diagnosis.evaluations import evaluations, loss_on
 from smdebug_lite.detectors.diagnosis.histories import History
 from smdebug_lite.detectors.findings import Finding
 
 _RULE = "NonFiniteOrigin"
-# A scaler halves its scale at each skip, so this many take it from any start to nothing.
-_SKIPS = 30
 # The recorder's own report follows within so many steps, and says more.
 _HEAD_START = 8
 
@@ -30,20 +29,22 @@ def non_finite_in_vitals(first: History) -> Finding | None:
 def _in_training(history: History) -> Iterator[Finding]:
     table, unknown = history.all_steps, "Look at that step's batch, and at the learning rate."
     skipped = table["skipped"] == 1
-    for row in np.flatnonzero((table["has_loss"] == 1) & ~np.isfinite(table["loss"]) & ~skipped)[
-        :1
-    ]:
+    bad_loss = (table["has_loss"] == 1) & ~np.isfinite(table["loss"]) & ~skipped
+    for row in np.flatnonzero(bad_loss)[:1]:
         message = f"The loss is {table['loss'][row]}. Its origin was not traced."
         yield history.issue(_RULE, table.steps[row], "loss", message, unknown, phase="unknown")
-    if (start := first_window(skipped, _SKIPS, _SKIPS)) is not None:
-        message = f"The loss scaler skipped {_SKIPS} or more updates in a row, as not finite."
+    if (start := first_window(skipped, SKIPS_IN_A_ROW, SKIPS_IN_A_ROW)) is not None:
+        message = (
+            f"The loss scaler skipped {SKIPS_IN_A_ROW} or more updates in a row, as not finite."
+        )
         advice = "No scale mends that. Look for sqrt, log or a division at 0, or use bfloat16."
         yield history.issue(
             _RULE, table.steps[start], "backward", message, advice, phase="backward"
         )
-    weights = history.layers_at("parameters", np.arange(len(history.vitals("parameters")))[-1:])
+    samples = np.arange(len(history.vitals("parameters")))
+    weights = history.layers_at("parameters", samples[-1:])
     if len(weights) and np.isinf(weights["weight_norm"]).any():
-        weights = history.layers_at("parameters", np.arange(len(history.vitals("parameters"))))
+        weights = history.layers_at("parameters", samples)
         bad = np.isinf(weights["weight_norm"])
         bad &= (weights["trainable"] == 1) | ~bad[0]  # A frozen mask is infinite from the start.
         for row, place in np.argwhere(bad)[:1]:
